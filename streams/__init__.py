@@ -1,0 +1,1 @@
+"""Event formats, files, Kafka and Redis."""
