@@ -1,0 +1,77 @@
+"""How hot loops are compiled.
+
+Kernels never allocate, so numba's reference counting is off: it would otherwise cost two atomic
+operations per array on every inner call.
+"""
+
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Record = Any  # one element of a structured array, as a kernel sees it
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+def _cache_folder() -> str:
+    """One folder per version of the source: numba notices edits to a kernel's own file only."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    root = os.environ.get("NUMBA_CACHE_DIR") or user_cache
+    return os.path.join(root, "rampguard", hashlib.sha256(sources).hexdigest()[:16])
+
+
+_CACHE_FOLDER = _cache_folder()
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function that Python calls, and keep the result on disk."""
+    others, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_FOLDER
+    try:
+        compiled: Function = numba.njit(cache=True, **_OPTIONS)(function)
+    finally:
+        numba.config.CACHE_DIR = others
+    return compiled
+
+
+def inlined(function: Function) -> Function:
+    """Compile a function that only other kernels call."""
+    compiled: Function = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+    return compiled
+
+
+def _prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """Ask the processor to start loading the byte at `offset` of `array`. Any offset is safe."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        address = builder.gep(builder.bitcast(data, cgutils.voidptr_t), [arguments[1]])
+        word = cgutils.int32_t
+        shape = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        hint = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
+        for_reading, all_levels, data_cache = word(0), word(3), word(1)
+        builder.call(hint, [address, for_reading, all_levels, data_cache])
+
+    return types.void(array, types.int64), generate
+
+
+def _bit_cast(source: Any, target: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], context.get_value_type(target))
+
+    return intrinsic(lambda _, value: (target(source), generate))
+
+
+prefetch: Callable[[Array, int], None] = intrinsic(_prefetch)
+bits_of: Callable[[float], int] = _bit_cast(types.float64, types.int64)
+float_from_bits: Callable[[int], float] = _bit_cast(types.int64, types.float64)

@@ -1,0 +1,132 @@
+"""Turn a plan's YAML into a Plan, or into errors that give the line and the likely fix."""
+
+from collections.abc import Iterator
+from typing import Any, get_args, get_origin
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from monitor.plan import Contradictions, Place, Plan, suggest
+
+MAX_VALUES = 1_000_000  # after aliases are expanded
+MAX_DEPTH = 20
+MAX_PROBLEMS_SHOWN = 20
+
+
+class PlanError(Exception):
+    pass
+
+
+def parse_plan(source: bytes | str, filename: str = "plan") -> Plan:
+    document = _Document(filename)
+    try:
+        root = yaml.compose(source, Loader=yaml.CSafeLoader)
+    except yaml.MarkedYAMLError as error:
+        hint = "; indent with spaces, not tabs" if "cannot start any token" in str(error.problem) else ""
+        raise PlanError(f"{document.at(error.problem_mark)}: not valid YAML: {error.problem}{hint}") from None
+    except yaml.YAMLError:
+        raise PlanError(f"{filename}: not text that YAML can read; save it as UTF-8") from None
+    if not isinstance(root, yaml.MappingNode):
+        raise PlanError(f"{filename}: a plan is a mapping with the keys `metrics` and `experiments`")
+    try:
+        return Plan.model_validate(document.read(root, ()))
+    except ValidationError as error:
+        problems = [document.describe(*each) for each in _problems(error.errors())]
+    if (hidden := len(problems) - MAX_PROBLEMS_SHOWN) > 0:
+        problems[MAX_PROBLEMS_SHOWN:] = [f"and {hidden} more"]
+    raise PlanError("\n".join(problems))
+
+
+class _Document:
+    """Plain values from YAML nodes, remembering where each stood.
+
+    Scalars stay text for pydantic to type, since YAML would turn variants named `off` or `007` into
+    False and 7.
+    """
+
+    def __init__(self, filename: str) -> None:
+        self.filename = filename
+        self.marks: dict[Place, Any] = {}
+        self.values_read = 0
+
+    def at(self, mark: Any) -> str:
+        return f"{self.filename}:{mark.line + 1}:{mark.column + 1}"
+
+    def describe(self, place: Place, message: str) -> str:
+        known = next(place[:size] for size in range(len(place), -1, -1) if place[:size] in self.marks)
+        path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place).lstrip(".")
+        return f"{self.at(self.marks[known])}: {path}: {message}"
+
+    def read(self, node: yaml.Node, place: Place, depth: int = 0) -> Any:
+        self.marks.setdefault(place, node.start_mark)
+        self.values_read += 1
+        if depth > MAX_DEPTH or self.values_read > MAX_VALUES:
+            limits = f"{MAX_DEPTH} levels and {MAX_VALUES:,} values"
+            raise PlanError(f"{self.at(node.start_mark)}: past the limits of {limits}; check the aliases")
+        if isinstance(node, yaml.SequenceNode):
+            return [self.read(item, (*place, index), depth + 1) for index, item in enumerate(node.value)]
+        if isinstance(node, yaml.MappingNode):
+            return self._read_mapping(node, place, depth + 1)
+        return None if node.tag.endswith(":null") else node.value
+
+    def _read_mapping(self, node: yaml.MappingNode, place: Place, depth: int) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        inherited: dict[str, Any] = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise PlanError(f"{self.at(key.start_mark)}: a key must be plain text")
+            if key.tag.endswith(":merge"):
+                for parent in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    if not isinstance(parent, yaml.MappingNode):
+                        raise PlanError(f"{self.at(key.start_mark)}: `<<` takes an alias of a mapping")
+                    inherited = self.read(parent, place, depth) | inherited
+                continue
+            self.marks[*place, key.value] = key.start_mark
+            if key.value in own:
+                raise PlanError(self.describe((*place, key.value), "appears twice; remove or rename one"))
+            own[key.value] = self.read(value, (*place, key.value), depth)
+        return inherited | own
+
+
+def _problems(errors: list[ErrorDetails]) -> Iterator[tuple[Place, str]]:
+    for error in errors:
+        place, given = error["loc"], error["input"]
+        cause = error.get("ctx", {}).get("error")
+        if isinstance(cause, Contradictions):
+            yield from (((*place, *below), message) for below, message in cause.problems)
+        elif cause and isinstance(cause, ValueError):
+            yield place, str(cause)
+        elif error["type"] == "extra_forbidden":
+            yield place, f"unknown key; {suggest(str(place[-1]), _type_at(place[:-1]).model_fields)}"
+        elif error["type"] == "literal_error":
+            yield place, f"{given!r} is not allowed; {suggest(str(given), get_args(_type_at(place)))}"
+        elif error["type"] == "missing":
+            yield place, "is required; add it"
+        elif error["type"] in ("dict_type", "model_type"):
+            yield place, f"must be a mapping, such as {_EXAMPLES.get(place[-1], '{key: value}')}"
+        elif error["type"] == "list_type":
+            yield place, "must be a list; start each item with `- `"
+        elif error["type"] == "too_short":
+            yield place, "needs at least one entry"
+        else:
+            # A URL can be a secret, so it is never repeated.
+            shown = f", not {given!r}" if isinstance(given, str) and place[-1] != "url" else ""
+            yield place, error["msg"].removeprefix("Input ").replace("should", "must") + shown
+
+
+_EXAMPLES: dict[str | int, str] = {
+    "guardrails": "{conversion: {tolerance: 5%}, revenue: {}}",
+    "split": "{control: 50, treatment: 50}",
+    "metrics": "{conversion: {kind: conversion, event: purchase}}",
+}
+
+
+def _type_at(place: Place) -> Any:
+    kind: Any = Plan
+    for part in place:
+        is_model = isinstance(kind, type) and issubclass(kind, BaseModel)
+        kind = kind.model_fields[part].annotation if is_model else get_args(kind)[-1]
+        while get_origin(kind) and (hasattr(kind, "__metadata__") or type(None) in get_args(kind)):
+            kind = get_args(kind)[0]
+    return kind

@@ -1,0 +1,124 @@
+"""Sufficient statistics of per-unit totals, per cell and slot.
+
+Power sums cover the non-zero totals only and are taken around the first of them, so values near 1e9
+with a spread of 1 keep their variance.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from monitor.compiled import Array, Record, bits_of, inlined, kernel
+from monitor.layout import Layout
+
+SUMS = np.dtype([(name, "<f8") for name in ("nonzero", "negative", "shift", "s1", "s2", "s3")])
+
+# Two buckets an octave from 2^-16 to 2^47.5, for positive totals and then for negative ones.
+BUCKETS_PER_SIGN = 128
+_BUCKET_OF_ONE = 32
+BUCKET_VALUES = 2.0 ** ((np.arange(BUCKETS_PER_SIGN) - _BUCKET_OF_ONE) / 2)
+_ROOT_TWO = math.sqrt(2)
+
+
+class Tally(NamedTuple):
+    units: Array  # [cell]
+    contaminated: Array  # [cell]
+    sums: Array  # [cell, slot]
+    histograms: Array  # [row, bucket], of the non-zero totals
+    histogram_units: Array  # [cell]: histograms travel less often than sums, with their own count
+    unknown_variants: Array  # [experiment]
+    duplicates: Array  # [1]
+
+
+def empty_tally(layout: Layout) -> Tally:
+    cells = len(layout.tables.cells)
+    histograms = int(layout.tables.histogram_rows.max()) + 1
+    return Tally(
+        units=np.zeros(cells, np.int64),
+        contaminated=np.zeros(cells, np.int64),
+        sums=np.zeros((cells, layout.width), SUMS),
+        histograms=np.zeros((histograms, 2 * BUCKETS_PER_SIGN), np.int32),
+        histogram_units=np.zeros(cells, np.int64),
+        unknown_variants=np.zeros(len(layout.names), np.int64),
+        duplicates=np.zeros(1, np.int64),
+    )
+
+
+@inlined
+def bucket_of(total: float) -> int:
+    # round(2 log2 |x|) is the binary exponent of x²√2.
+    exponent = (bits_of(total * total * _ROOT_TWO) >> 52) - 1023
+    bucket = min(max(exponent + _BUCKET_OF_ONE, 0), BUCKETS_PER_SIGN - 1)
+    return bucket if total > 0 else bucket + BUCKETS_PER_SIGN
+
+
+@inlined
+def count_total(tally: Tally, cell: int, slot: int, histogram: int, total: float, sign: int) -> None:
+    """Add (sign 1) or remove (sign -1) one unit's total."""
+    if total == 0:
+        return
+    sums = tally.sums[cell, slot]
+    if sums.nonzero == 0:
+        sums.shift = total
+        sums.s1 = sums.s2 = sums.s3 = 0.0
+    gap = total - sums.shift
+    sums.nonzero += sign
+    if total < 0:
+        sums.negative += sign
+    sums.s1 += sign * gap
+    sums.s2 += sign * gap * gap
+    sums.s3 += sign * gap * gap * gap
+    if histogram >= 0:
+        tally.histograms[histogram, bucket_of(total)] += sign
+
+
+@inlined
+def _around(sums: Record, centre: float) -> tuple[float, float, float]:
+    """The power sums of the non-zero totals, moved to another centre."""
+    if sums.nonzero == 0:
+        return 0.0, 0.0, 0.0
+    gap = sums.shift - centre
+    return (
+        sums.s1 + sums.nonzero * gap,
+        sums.s2 + gap * (2 * sums.s1 + sums.nonzero * gap),
+        sums.s3 + gap * (3 * sums.s2 + gap * (3 * sums.s1 + sums.nonzero * gap)),
+    )
+
+
+@inlined
+def grand_total(sums: Record) -> float:
+    return float(_around(sums, 0.0)[0])
+
+
+@inlined
+def central_sums(sums: Record, units: int, centre: float) -> tuple[float, float]:
+    """Σ(x - centre)² and Σ(x - centre)³ over all the cell's units, zeros included."""
+    _, squares, cubes = _around(sums, centre)
+    zeros = units - sums.nonzero
+    return squares + zeros * centre**2, cubes - zeros * centre**3
+
+
+@kernel
+def add_sums(merged: Array, targets: Array, added: Array) -> None:
+    """Merge row i of `added` into row `targets[i]` of `merged`. They must describe different units."""
+    for row in range(len(targets)):
+        for slot in range(added.shape[1]):
+            into, part = merged[targets[row], slot], added[row, slot]
+            if into.nonzero == 0:
+                into.shift = part.shift
+            s1, s2, s3 = _around(part, into.shift)
+            into.nonzero += part.nonzero
+            into.negative += part.negative
+            into.s1 += s1
+            into.s2 += s2
+            into.s3 += s3
+
+
+@kernel
+def means_and_squares(sums: Array, units: Array, means: Array, squares: Array) -> None:
+    """Fill in the mean of each row and slot, and the sum of squares around it."""
+    for row in range(len(units)):
+        for slot in range(sums.shape[1]):
+            means[row, slot] = mean = grand_total(sums[row, slot]) / units[row]
+            squares[row, slot] = max(0.0, central_sums(sums[row, slot], units[row], mean)[0])
