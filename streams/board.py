@@ -1,0 +1,83 @@
+"""All the shards' published statistics, merged. Any worker can read them."""
+
+import asyncio
+from statistics import median_low
+from typing import Any
+
+import msgspec
+
+from monitor.evidence import Freshness
+from monitor.layout import Layout
+from monitor.quantities import micros
+from monitor.rows import EventCounts
+from monitor.tally import empty_tally
+from streams.freshness import Watchdog, assess
+from streams.installation import Installation
+from streams.reports import merge_histograms, merge_sums
+from streams.runtime import wall_clock
+from streams.shard import Progress
+
+# One script, so that progress and statistics are of one moment. Unchanged statistics are not sent again.
+_READ = """
+local shards = {}
+for i, key in ipairs(KEYS) do
+  local found = redis.call('HMGET', key, 'layout', 'progress', 'sums_version', 'histograms_version')
+  if found[1] ~= ARGV[1] then found = {'', '', '', ''} end
+  shards[i] = {
+    found[2],
+    found[3], found[3] ~= ARGV[2 * i] and found[3] ~= '' and redis.call('HGET', key, 'sums') or '',
+    found[4], found[4] ~= ARGV[2 * i + 1] and found[4] ~= '' and redis.call('HGET', key, 'histograms') or ''}
+end
+return shards
+"""
+_decode_progress = msgspec.json.Decoder(Progress).decode
+
+
+class _Latest:
+    """One kind of statistics, as each shard last published them."""
+
+    def __init__(self, shards: int) -> None:
+        self.versions, self._packed = [b""] * shards, [b""] * shards
+
+    def update(self, published: list[Any]) -> bool:
+        before = list(self.versions)
+        for shard, (version, packed) in enumerate(published):
+            if version != before[shard]:
+                self.versions[shard], self._packed[shard] = version, packed
+        return self.versions != before
+
+    def packed(self) -> list[bytes]:
+        return [each for each in self._packed if each]
+
+
+class Board:
+    def __init__(self, site: Installation, layout: Layout) -> None:
+        self.layout = layout
+        self.tally = empty_tally(layout)
+        self.events = EventCounts()
+        self.progress: list[Progress | None] = [None] * site.shards
+        self.freshness = Freshness()
+        self.now = 0
+        self.changes = 0
+        self._keys = [site.key("shard", number) for number in range(site.shards)]
+        self._read = site.redis.register_script(_READ)
+        self._sums, self._histograms = _Latest(site.shards), _Latest(site.shards)
+        self._watchdog = Watchdog(micros(layout.plan.stale_after))
+        self._refreshing = asyncio.Lock()
+
+    async def refresh(self) -> None:
+        async with self._refreshing:
+            known = [each for pair in zip(self._sums.versions, self._histograms.versions, strict=True) for each in pair]
+            shards = await self._read(self._keys, [self.layout.fingerprint, *known])
+            if self._sums.update([shard[1:3] for shard in shards]):
+                events = merge_sums(self.tally, self._sums.packed())
+                self.events = events if all(self._sums.versions) else EventCounts()
+                self.changes += 1
+            if self._histograms.update([shard[3:5] for shard in shards]):
+                merge_histograms(self.tally, self._histograms.packed())
+                self.changes += 1
+            self.progress = [_decode_progress(shard[0]) if shard[0] else None for shard in shards]
+            wall = wall_clock()
+            self.freshness = self._watchdog.check(assess(self.progress, wall), self.events.read, wall)
+            stream_times = [each.stream_time for each in self.progress if each and each.stream_time]
+            self.now = max(wall, median_low(stream_times or [0]))

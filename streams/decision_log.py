@@ -1,0 +1,92 @@
+"""Decisions and their outbox in Redis, and the lease that picks the worker who makes them."""
+
+import asyncio
+import uuid
+from collections.abc import Mapping
+
+import msgspec
+
+from monitor.decisions import Decision, Standing
+from monitor.plan import Receiver
+from streams.installation import Installation
+
+LEASE_SECONDS = 5
+
+# The length check makes two leaders decide once: the second has not seen the first one's decision.
+_APPEND = """
+if redis.call('LLEN', KEYS[1]) ~= tonumber(ARGV[1]) then return 0 end
+local decisions = tonumber(ARGV[2])
+for i = 3, decisions + 2 do redis.call('RPUSH', KEYS[1], ARGV[i]) end
+for i = decisions + 3, #ARGV do redis.call('SADD', KEYS[2], ARGV[i]) end
+return 1
+"""
+_HOLD_LEASE = """
+if (redis.call('GET', KEYS[1]) or ARGV[1]) ~= ARGV[1] then return 0 end
+redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
+return 1
+"""
+_decode = msgspec.json.Decoder(Decision).decode
+
+
+def _entry(receiver: str, decision: Decision) -> bytes:
+    return f"{decision.id} {receiver}".encode()
+
+
+class DecisionLog:
+    """Keeps `standings` equal to what is stored."""
+
+    def __init__(
+        self, site: Installation, standings: Mapping[str, Standing], receivers: Mapping[str, Receiver]
+    ) -> None:
+        self._redis, self._standings, self._receivers = site.redis, standings, receivers
+        self._keys = [site.key("decisions"), site.key("outbox")]
+        self._append = site.redis.register_script(_APPEND)
+        self._decisions: list[Decision] = []
+        self._refreshing = asyncio.Lock()
+
+    async def refresh(self) -> None:
+        async with self._refreshing:
+            length = await self._redis.llen(self._keys[0])
+            if length < len(self._decisions):  # Redis restarted without its last writes
+                await self._store(length, self._decisions[length:])
+            if length <= len(self._decisions):
+                return
+            for decision in map(_decode, await self._redis.lrange(self._keys[0], len(self._decisions), -1)):
+                self._decisions.append(decision)
+                if decision.experiment in self._standings:
+                    self._standings[decision.experiment].extend([decision])
+
+    async def append(self, decisions: list[Decision]) -> bool:
+        """Store decisions with their outbox entries, unless the log has grown since the last refresh."""
+        stored = await self._store(len(self._decisions), decisions)
+        await self.refresh()
+        return stored
+
+    async def _store(self, length: int, decisions: list[Decision]) -> bool:
+        receivers = self._receivers.items()
+        entries = [_entry(name, each) for each in decisions for name, to in receivers if to.wants(each.action)]
+        arguments = [length, len(decisions), *map(msgspec.json.encode, decisions), *entries]
+        return bool(await self._append(self._keys, arguments))
+
+    async def undelivered(self) -> list[tuple[str, Decision]]:
+        """Receiver and decision, oldest first."""
+        if not (entries := await self._redis.smembers(self._keys[1])):
+            return []
+        await self.refresh()
+        pairs = ((name, decision) for decision in self._decisions for name in self._receivers)
+        return [(name, decision) for name, decision in pairs if _entry(name, decision) in entries]
+
+    async def mark_delivered(self, receiver: str, decision: Decision) -> None:
+        await self._redis.srem(self._keys[1], _entry(receiver, decision))
+
+
+class Lease:
+    def __init__(self, site: Installation) -> None:
+        self._keys, self._holder = [site.key("lease")], uuid.uuid4().hex
+        self._hold = site.redis.register_script(_HOLD_LEASE)
+
+    async def hold(self) -> bool:
+        return bool(await self._hold(self._keys, [self._holder, 1000 * LEASE_SECONDS]))
+
+    async def release(self) -> None:
+        await self._hold(self._keys, [self._holder, 1])

@@ -1,0 +1,136 @@
+"""Decode events into rows. A bad event is set aside with its reason and costs its neighbours nothing.
+
+Well-formed events go from msgspec straight to columns. Whatever msgspec refuses gets a second, slower
+reading that either tidies it or says what is wrong.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+
+from monitor.compiled import Array
+from monitor.plan import EXPOSURE
+from monitor.rows import ROW
+from streams import columns
+from streams.columns import Event, Fault
+
+Raw = TypeVar("Raw")
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+_read_event = msgspec.json.Decoder(Event, strict=False).decode
+_read_anything = msgspec.json.Decoder(float_hook=float).decode
+_pack = msgspec.msgpack.Encoder().encode
+
+
+@dataclass(frozen=True)
+class Decoded:
+    rows: Array  # one for each record; a rejected record's is all zeros, which no plan wants
+    rejects: dict[int, str]  # position -> reason
+
+
+class Malformed(Exception):
+    def __init__(self, fault: Fault) -> None:
+        self.fault = fault
+
+
+def decode_json(records: Sequence[bytes]) -> Decoded:
+    return decode(records, _read_event, _json_fields)
+
+
+def decode(records: Sequence[Raw], read: Callable[[Raw], Event], fields: Callable[[Raw], Mapping[str, Any]]) -> Decoded:
+    """`read` is the quick way to an event; where it refuses, `fields` gives what to tidy."""
+    faults: dict[int, Fault] = {}
+
+    def read_slowly(position: int) -> Event:
+        try:
+            return _tidy(fields(records[position]))
+        except Malformed as error:
+            faults[position] = error.fault
+            return Event()
+
+    events: list[Event] = []
+    remaining = iter(records)
+    while len(events) < len(records):
+        try:
+            events.extend(map(read, remaining))  # keeps what came before an exception
+        except _UNREADABLE:
+            events.append(read_slowly(len(events)))
+    try:
+        packed = _pack(events)
+    except (OverflowError, UnicodeEncodeError):  # an id over 64 bits, the calendar's edge, or stray bytes
+        packed = _pack([read_slowly(position) for position in range(len(records))])
+
+    rows, codes = np.zeros(len(records), ROW), np.zeros(len(records), np.uint8)
+    columns.fill_rows(np.frombuffer(packed, np.uint8), rows, codes)
+    rejected = np.flatnonzero(codes).tolist()
+    return Decoded(rows, {at: faults.get(at, Fault(codes[at])).name.lower() for at in rejected})
+
+
+def _json_fields(record: bytes) -> Mapping[str, Any]:
+    try:
+        fields = _read_anything(record)
+    except UnicodeDecodeError:
+        raise Malformed(Fault.NOT_UTF8) from None
+    except _UNREADABLE:
+        raise Malformed(Fault.INVALID_JSON) from None
+    if not isinstance(fields, dict):
+        raise Malformed(Fault.NOT_AN_OBJECT)
+    return fields
+
+
+def _tidy(fields: Mapping[str, Any]) -> Event:
+    event = Event(
+        event=_text(fields.get("event"), Fault.INVALID_EVENT),
+        unit=_text(fields.get("unit"), Fault.INVALID_UNIT),
+        ts=_time(fields.get("ts")),
+    )
+    if event.event == EXPOSURE:
+        event.experiment = _text(fields.get("experiment"), Fault.INVALID_EXPERIMENT)
+        event.variant = _text(fields.get("variant"), Fault.INVALID_VARIANT)
+    else:
+        event.id = _text(fields.get("id"), Fault.INVALID_ID)
+        event.value = _number(fields.get("value"))
+    return event
+
+
+def _text(given: object, fault: Fault) -> str | None:
+    if given is None:
+        return None
+    if isinstance(given, str):
+        try:
+            return given.encode().decode()
+        except UnicodeEncodeError:
+            raise Malformed(Fault.NOT_UTF8) from None
+    if isinstance(given, bool) and fault == Fault.INVALID_VARIANT:
+        return "true" if given else "false"
+    if type(given) is int:
+        return str(given)
+    # A larger or fractional float has lost digits, and could merge two units.
+    if isinstance(given, float) and given.is_integer() and abs(given) <= 2**53:
+        return str(int(given))
+    raise Malformed(fault)
+
+
+def _number(given: Any) -> float | None:
+    try:
+        return None if given in (None, "", "null") else float(given)
+    except (TypeError, ValueError, OverflowError):
+        raise Malformed(Fault.INVALID_VALUE) from None
+
+
+def _time(given: Any) -> datetime | float | None:
+    if given is None or given == "":
+        return None
+    try:
+        return msgspec.convert(given, float, strict=False)
+    except msgspec.ValidationError:
+        pass
+    try:
+        moment = datetime.fromisoformat(given.strip().removesuffix(" UTC"))
+        return moment.astimezone(UTC) if moment.tzinfo else moment
+    except (AttributeError, ValueError, OverflowError):
+        raise Malformed(Fault.INVALID_TS) from None

@@ -1,0 +1,188 @@
+"""The reader: source topics in, one frame per shard out.
+
+Each round fetches, decodes, sends, waits for Kafka's acknowledgement, and only then stores the new
+positions. A crash in between repeats a range, which shards skip.
+"""
+
+import asyncio
+import logging
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Set
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from aiokafka import errors
+from msgspec.structs import replace
+
+from monitor.compiled import Array
+from monitor.fold import is_wanted
+from monitor.layout import Layout
+from monitor.quantities import SECOND, micros
+from monitor.rows import ROW, EventCounts
+from streams.broker import EARLIEST, LATEST, REQUEST_TIMEOUT, Broker, Fetched, Partition, open_broker, open_producer
+from streams.cursors import Cursor, Slice, take_in_time_order
+from streams.dead_letters import DeadLetters
+from streams.events import decode_json
+from streams.frames import FORMAT, OFFSET, SOURCE_INDEX, Frame, Span, encode_frames, source_name
+from streams.installation import Installation
+from streams.positions import Positions
+from streams.runtime import wall_clock
+
+log = logging.getLogger(__name__)
+
+FETCH_WAIT = 0.05  # seconds, like the next two
+HEARTBEAT_INTERVAL = 0.5
+METADATA_INTERVAL = 1.0
+
+
+class Reader:
+    """Reads the source partitions that belong with `owned_shards`, so one consumer group spreads both."""
+
+    def __init__(
+        self, site: Installation, topics: list[str], layout: Layout, owned_shards: Set[int], rejects: DeadLetters
+    ) -> None:
+        self._site, self._topics, self._layout = site, topics, layout
+        self._owned_shards, self._rejects = owned_shards, rejects
+        self._positions = Positions(site)
+        self._partitions: dict[str, int] = {}
+        self._cursors: dict[Partition, Cursor] = {}
+
+    async def run(self) -> None:
+        """Raises on any failure. Running it again rewinds to the stored positions."""
+        self._cursors = {}
+        metadata_due = heartbeat_due = 0.0
+        async with open_broker(self._site.kafka) as broker, open_producer(self._site.kafka) as producer:
+            while True:
+                if time.monotonic() >= metadata_due:
+                    await self._find_partitions(broker)
+                    metadata_due = time.monotonic() + METADATA_INTERVAL
+                await self._follow_ownership(broker)
+                cursors = list(self._cursors.values())
+                await self._fetch(broker, cursors)
+                slices = take_in_time_order(cursors)
+                if self._owned_shards and (slices or time.monotonic() >= heartbeat_due):
+                    await self._send(producer, cursors, slices)
+                    heartbeat_due = time.monotonic() + HEARTBEAT_INTERVAL
+
+    async def _find_partitions(self, broker: Broker) -> None:
+        partitions = await broker.partition_counts(self._topics)
+        for topic, count in partitions.items():
+            if not count and self._partitions.get(topic) != 0:
+                log.warning("topic %s does not exist; waiting for it", topic)
+        self._partitions = partitions
+
+    async def _follow_ownership(self, broker: Broker) -> None:
+        owned = [
+            (topic, number)
+            for topic, count in self._partitions.items()
+            for number in range(count)
+            if (zlib.crc32(topic.encode()) + number) % self._site.shards in self._owned_shards
+        ]
+        self._cursors = {each: self._cursors[each] for each in owned if each in self._cursors}
+        if not (fresh := [each for each in owned if each not in self._cursors]):
+            return
+        stored = await self._positions.load([source_name(*each) for each in fresh])
+        for partition, position in zip(fresh, stored, strict=True):
+            cursor = Cursor(partition, position)
+            if cursor.position.history_end is None and (start := self._start_time()) > 0:
+                _jump(cursor, await broker.offset_at(partition, start // 1000))
+            self._cursors[partition] = cursor
+
+    def _start_time(self) -> int:
+        """No experiment needs records from before this."""
+        first_start = min(stage.shape.start for stage in self._layout.stages)
+        return min(first_start, wall_clock()) - micros(self._layout.plan.lateness)
+
+    async def _fetch(self, broker: Broker, cursors: list[Cursor]) -> None:
+        is_idle = all(cursor.problem or (cursor.is_at_end and not cursor.slices) for cursor in cursors)
+        hungry = {cursor.partition: cursor.next_fetch for cursor in cursors if len(cursor.slices) <= 1}
+        results = await broker.fetch(hungry, FETCH_WAIT if is_idle else 0)
+        now = wall_clock()
+        for partition, fetched in results.items():
+            cursor = self._cursors[partition]
+            try:
+                problem = await self._accept(broker, cursor, fetched, now)
+            except errors.KafkaError as error:
+                problem = repr(error)
+            if problem and not cursor.problem:
+                log.warning("cannot read %s: %s", cursor.name, problem)
+            cursor.problem = problem
+        if is_idle and (not cursors or any(cursor.problem for cursor in cursors)):
+            await asyncio.sleep(FETCH_WAIT)  # a failed fetch returns at once
+
+    async def _accept(self, broker: Broker, cursor: Cursor, fetched: Fetched, now: int) -> str | None:
+        if isinstance(fetched.error, errors.OffsetOutOfRangeError):
+            if not cursor.slices:
+                await _find_new_footing(broker, cursor)
+            return None
+        if fetched.error:
+            raise fetched.error
+        if cursor.position.history_end is None:
+            cursor.position = replace(cursor.position, history_end=cursor.position.base + fetched.end)
+        cursor.accept(fetched, now)
+        if now - cursor.moved_at > max(micros(self._layout.plan.lateness), 60 * SECOND):
+            return "an open transaction holds its records back"
+        return None
+
+    async def _send(self, producer: Any, cursors: list[Cursor], slices: list[tuple[int, Slice]]) -> None:
+        columns = self._decode(cursors, slices)
+        spans = [Span(cursor.name, cursor.sent, cursor.position, cursor.as_of) for cursor in cursors]
+        header = Frame(FORMAT, self._site.id, self._partitions, spans, bytearray(), bytearray(), bytearray())
+        frames = encode_frames(header, self._site.shards, columns, is_wanted(self._layout, columns[0]))
+        async with asyncio.timeout(REQUEST_TIMEOUT):
+            topic = self._site.frames_topic
+            await asyncio.gather(*[await producer.send(topic, each, partition=n) for n, each in enumerate(frames)])
+
+        refused = await self._positions.advance([(each.name, each.stored, each.position) for each in cursors])
+        for cursor in cursors:
+            cursor.stored, cursor.sent = cursor.position, cursor.position.offset
+            if cursor.name in refused:  # a shard asked for a rewind, or another reader has been here
+                del self._cursors[cursor.partition]
+
+    def _decode(self, cursors: list[Cursor], slices: list[tuple[int, Slice]]) -> tuple[Array, Array, Array]:
+        """Rows, source indices and offsets. Moves each cursor's position past its slices."""
+        sizes = [len(each.values) for _, each in slices]
+        values = list(chain.from_iterable(each.values for _, each in slices))
+        sources = np.repeat(np.array([index for index, _ in slices], SOURCE_INDEX), sizes)
+        offsets = np.fromiter(chain.from_iterable(each.offsets for _, each in slices), OFFSET, len(values))
+        if values:
+            decoded = decode_json(values)
+            rows, rejects = decoded.rows, decoded.rejects
+        else:
+            rows, rejects = np.empty(0, ROW), {}
+
+        reasons = defaultdict(list)
+        for at, reason in rejects.items():
+            reasons[int(sources[at])].append(reason)
+            self._rejects.put(cursors[sources[at]].name, int(offsets[at]), reason, values[at])
+        read = np.bincount(sources, minlength=len(cursors)).tolist()
+        for index, last in dict(slices).items():
+            before = cursors[index].position
+            counts = before.counts + EventCounts.of(read[index], reasons[index])
+            moved = replace(before, offset=before.base + last.end, counts=counts, record_time=last.time)
+            cursors[index].position = moved
+        offsets += np.array([cursor.position.base for cursor in cursors], OFFSET)[sources]
+        return rows, sources, offsets
+
+
+def _jump(cursor: Cursor, kafka_offset: int) -> None:
+    cursor.next_fetch = kafka_offset
+    cursor.position = replace(cursor.position, offset=cursor.position.base + kafka_offset)
+
+
+async def _find_new_footing(broker: Broker, cursor: Cursor) -> None:
+    """The partition no longer has the offset to read next."""
+    position, earliest = cursor.position, await broker.offset_at(cursor.partition, EARLIEST)
+    if cursor.next_fetch < earliest:
+        if position.history_end is not None:
+            lost = earliest - cursor.next_fetch
+            log.error("%s: Kafka deleted %d records before they were read", cursor.name, lost)
+            cursor.position = replace(position, lost=position.lost + lost)
+        _jump(cursor, earliest)
+    elif cursor.next_fetch > await broker.offset_at(cursor.partition, LATEST):
+        log.error("%s was truncated or made anew; going on from the last record's time", cursor.name)
+        cursor.next_fetch = await broker.offset_at(cursor.partition, position.record_time // 1000 + 1)
+        cursor.position = replace(position, base=position.offset - cursor.next_fetch, history_end=None)

@@ -1,0 +1,81 @@
+"""A shard: its share of the units, and how far each source has been folded into them."""
+
+import msgspec
+import numpy as np
+
+from monitor.clock import StreamClock
+from monitor.fold import Fold
+from monitor.quantities import NEVER, micros
+from monitor.rows import ROW, EventCounts
+from streams.frames import OFFSET, SOURCE_INDEX, Frame, Position, source_name
+
+
+class Progress(msgspec.Struct, frozen=True):
+    """What the judge needs in order to trust a shard's statistics."""
+
+    oldest: int  # every source has been folded up to this broker time
+    newest: int
+    slowest_source: str
+    is_past_history: bool
+    missing_topics: list[str]
+    lost: int
+    stream_time: int
+
+
+class Sources(msgspec.Struct):
+    partitions: dict[str, int] = {}
+    positions: dict[str, Position] = {}
+    as_of: dict[str, int] = {}
+
+    def names(self) -> list[str]:
+        return [source_name(topic, number) for topic, count in self.partitions.items() for number in range(count)]
+
+    def counts(self) -> EventCounts:
+        return sum((position.counts for position in self.positions.values()), EventCounts())
+
+
+class Shard:
+    def __init__(self, fold: Fold, sources: Sources, stream_time: int = 0) -> None:
+        self.fold = fold
+        self.sources = sources
+        self.clock = StreamClock(micros(fold.layout.plan.lateness), stream_time)
+        self.changes = 0  # rises whenever the statistics or the event counts may have
+
+    def apply(self, frame: Frame) -> dict[str, Position]:
+        """Fold the rows not had before. Returns where to rewind each source that would leave a hole."""
+        holes = {}
+        first_unseen = np.empty(len(frame.spans), OFFSET)
+        for index, span in enumerate(frame.spans):
+            known = self.sources.positions.get(span.source, Position())
+            first_unseen[index] = known.offset
+            if span.start > known.offset:
+                holes[span.source], first_unseen[index] = known, NEVER
+            elif span.end.offset >= known.offset:
+                self.changes += span.end.offset > known.offset
+                self.sources.positions[span.source] = span.end
+                self.sources.as_of[span.source] = max(span.as_of, self.sources.as_of.get(span.source, 0))
+        self.sources.partitions = frame.partitions
+
+        if frame.rows:
+            rows = np.frombuffer(frame.rows, ROW)
+            unseen = np.frombuffer(frame.offsets, OFFSET) >= first_unseen[np.frombuffer(frame.sources, SOURCE_INDEX)]
+            rows = rows if unseen.all() else rows.compress(unseen)
+            arrived = max(self.sources.as_of.get(span.source, span.as_of) for span in frame.spans)
+            self.fold.add(rows, arrived)
+            self.clock.observe(rows, arrived)
+        if all(frame.partitions.values()):
+            self.fold.forget(min(self.sources.as_of.get(name, 0) for name in self.sources.names()))
+        return holes
+
+    def progress(self) -> Progress:
+        names = self.sources.names()
+        times = {name: self.sources.as_of.get(name, 0) for name in names}
+        return Progress(
+            oldest=min(times.values(), default=0),
+            newest=max(times.values(), default=0),
+            slowest_source=min(names, key=times.__getitem__, default=""),
+            is_past_history=all(self.sources.positions.get(name, Position()).is_past_history for name in names),
+            missing_topics=[topic for topic, count in self.sources.partitions.items() if not count],
+            lost=sum(position.lost for position in self.sources.positions.values()),
+            stream_time=self.clock.time,
+        )

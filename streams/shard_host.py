@@ -1,0 +1,168 @@
+"""Runs the shards that this worker owns: recovers them, feeds them frames, publishes and checkpoints."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator, Set
+from contextlib import contextmanager
+
+import msgspec
+from aiokafka.errors import OffsetOutOfRangeError
+
+from monitor.fold import Fold
+from monitor.layout import Layout
+from streams.broker import open_broker
+from streams.checkpoints import Checkpointer
+from streams.frames import FORMAT, decode_frame
+from streams.installation import Installation
+from streams.positions import Positions
+from streams.reports import pack_histograms, pack_sums
+from streams.runtime import OUTAGES, ServiceError
+from streams.shard import Shard, Sources
+from streams.shard_store import ShardLost, ShardStore
+
+log = logging.getLogger(__name__)
+
+PUBLISH_INTERVAL = 0.1  # seconds, like the next
+HISTOGRAM_INTERVAL = 2.0
+
+
+class RunningShard:
+    def __init__(self, store: ShardStore, checkpointer: Checkpointer, shard: Shard, published_events: int) -> None:
+        self.store, self.checkpointer, self.shard = store, checkpointer, shard
+        self.next_frame: int | None = None
+        self.has_news = False
+        self.checkpoint_due = 0.0
+        self._published_events = published_events
+        self._sums_at = self._histograms_at = -1  # the shard's `changes` when each was last published
+        self._histograms_due = 0.0
+
+    async def publish(self) -> None:
+        shard, events = self.shard, self.shard.sources.counts()
+        if events.read < self._published_events:
+            return  # still recovering: statistics never go back
+        self.has_news = False
+        version = f"{self.store.owner}.{shard.changes}"
+        fields: dict[str, bytes | str | int] = {
+            "layout": shard.fold.layout.fingerprint,
+            "progress": msgspec.json.encode(shard.progress()),
+        }
+        if self._sums_at != shard.changes:
+            self._sums_at = shard.changes
+            fields |= {"events": events.read, "sums": pack_sums(shard.fold.tally, events), "sums_version": version}
+        if self._histograms_at != shard.changes and time.monotonic() >= self._histograms_due:
+            self._histograms_at, self._histograms_due = shard.changes, time.monotonic() + HISTOGRAM_INTERVAL
+            fields |= {"histograms": pack_histograms(shard.fold.tally), "histograms_version": version}
+        await self.store.publish(fields)
+
+
+class ShardHost:
+    def __init__(self, site: Installation, layout: Layout, owned: Set[int], checkpoint_interval: float) -> None:
+        self._site, self._layout, self._owned = site, layout, owned
+        self._checkpoint_interval = checkpoint_interval
+        self._positions = Positions(site)
+        self._running: dict[int, RunningShard] = {}
+        self._news = asyncio.Event()
+        self._checkpointing = asyncio.Lock()
+        self._paused_until = 0.0
+
+    async def on_frame(self, number: int, offset: int, value: bytes) -> None:
+        """Frames may be missed or repeated on the way here: gaps are filled, and repeats change nothing."""
+        if number not in self._owned or time.monotonic() < self._paused_until:
+            return
+        try:
+            running = self._running.get(number) or await self._recover(number)
+            if running.next_frame is not None and running.next_frame < offset:
+                await self._fill_gap(number, running, running.next_frame, offset)
+            await self._apply(number, running, offset, value)
+        except (ShardLost, *OUTAGES) as error:
+            log.warning("shard %d is waiting for Redis or Kafka: %r", number, error)
+            self._paused_until = time.monotonic() + 1
+
+    async def keep_publishing(self) -> None:
+        while True:
+            await self._news.wait()
+            self._news.clear()
+            started = time.process_time()
+            for number, running in self._still_owned():
+                if running.has_news:
+                    with self._dropping_on_failure(number, running):
+                        await running.publish()
+            await asyncio.sleep(max(PUBLISH_INTERVAL, min(1.0, time.process_time() - started)))
+
+    async def keep_checkpointing(self) -> None:
+        while True:
+            await asyncio.sleep(min(1.0, self._checkpoint_interval))
+            await self.checkpoint(due_by=time.monotonic())
+
+    async def checkpoint(self, due_by: float) -> None:
+        async with self._checkpointing:
+            for number, running in self._still_owned():
+                if running.next_frame is not None and running.checkpoint_due <= due_by:
+                    running.checkpoint_due = time.monotonic() + self._checkpoint_interval
+                    with self._dropping_on_failure(number, running):
+                        await running.store.commit(*running.checkpointer.take(running.shard, running.next_frame))
+
+    def _still_owned(self) -> list[tuple[int, RunningShard]]:
+        self._running = {number: each for number, each in self._running.items() if number in self._owned}
+        return list(self._running.items())
+
+    @contextmanager
+    def _dropping_on_failure(self, number: int, running: RunningShard) -> Iterator[None]:
+        """After a write that failed or was cut short, only Redis knows what is stored: recover from it."""
+        try:
+            yield
+        except BaseException as error:
+            if self._running.get(number) is running:
+                del self._running[number]
+            if not isinstance(error, (ShardLost, *OUTAGES)):
+                raise
+            log.warning("shard %d will be recovered from its checkpoint: %r", number, error)
+
+    async def _recover(self, number: int) -> RunningShard:
+        store, checkpointer = ShardStore(self._site, number), Checkpointer()
+        manifest, published_events = await store.claim()
+        if manifest:
+            shard, next_frame = await checkpointer.restore(self._layout, manifest, store.read_chunk)
+        else:
+            shard, next_frame = Shard(Fold(self._layout), Sources()), None
+        running = self._running[number] = RunningShard(store, checkpointer, shard, published_events)
+        running.next_frame = next_frame
+        log.info("shard %d is running with %d enrolments", number, shard.fold.tally.units.sum())
+        return running
+
+    async def _fill_gap(self, number: int, running: RunningShard, offset: int, end: int) -> None:
+        partition = (self._site.frames_topic, number)
+        async with open_broker(self._site.kafka) as broker:
+            await broker.partition_counts([partition[0]])
+            while offset < end:
+                fetched = (await broker.fetch({partition: offset}, wait=0))[partition]
+                if isinstance(fetched.error, OffsetOutOfRangeError):
+                    return  # expired: the next frame shows a hole, and the readers rewind
+                if fetched.error:
+                    raise fetched.error
+                if not fetched.data:
+                    return
+                for batch, _ in fetched.batches():
+                    for record in batch:
+                        if offset <= record.offset < end:
+                            await self._apply(number, running, record.offset, record.value)
+                    offset = batch.next_offset
+
+    async def _apply(self, number: int, running: RunningShard, offset: int, value: bytes) -> None:
+        holes = {}
+        try:
+            frame = decode_frame(value or b"")
+        except msgspec.DecodeError as error:
+            log.error("shard %d skips offset %d, which is not a frame: %s", number, offset, error)
+        else:
+            if frame.installation == self._site.id:
+                if frame.format != FORMAT:
+                    raise ServiceError(f"A worker writes frames in format {frame.format}; upgrade this one.")
+                holes = running.shard.apply(frame)
+                running.has_news = True
+                self._news.set()
+        running.next_frame = offset + 1
+        if holes:
+            log.info("shard %d lacks earlier frames, so %s will be read again", number, ", ".join(holes))
+            await self._positions.rewind(holes)
