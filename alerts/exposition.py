@@ -1,0 +1,93 @@
+"""Prometheus series, made from the status document. Labels come from the plan and fixed lists only."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import get_args
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from monitor.decisions import ExperimentState
+from monitor.evidence import DataState
+from monitor.plan import Action
+from monitor.status import Status
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_OUTCOMES = ("delivered", "failed", "refused")
+
+_Samples = Iterable[tuple[tuple[str, ...], float | None]]
+
+
+@dataclass(frozen=True)
+class Exposition:
+    status: Status
+    reject_reasons: list[str]
+    read_until: float  # seconds since the epoch
+    lost_records: int
+    undelivered: Mapping[str, int]  # for every receiver
+    attempts: Mapping[tuple[str, str], int]
+
+    def render(self) -> bytes:
+        return generate_latest(self)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._experiments()
+        yield from self._pipeline()
+
+    def _experiments(self) -> Iterator[Metric]:
+        experiments = self.status["experiments"].items()
+        states = (
+            ((name, state), each["state"] == state) for name, each in experiments for state in get_args(ExperimentState)
+        )
+        yield _family("experiment_state", "1 for the experiment's state.", "experiment state", states)
+        stages = (((name,), each["stage"]) for name, each in experiments)
+        yield _family("experiment_stage", "The current stage, from 0.", "experiment", stages)
+        units = (((name, arm), count) for name, each in experiments for arm, count in each["units"].items())
+        yield _family("units", "Units enrolled in the current stage.", "experiment variant", units)
+
+        arms = [
+            ((name, metric, arm), values)
+            for name, each in experiments
+            for metric, by_arm in each["metrics"].items()
+            for arm, values in by_arm.items()
+        ]
+        means = ((labels, values["mean"]) for labels, values in arms)
+        yield _family("metric_mean", "Per-unit mean in the current stage.", "experiment metric variant", means)
+        lifts = ((labels, values.get("lift")) for labels, values in arms)
+        yield _family("metric_lift_ratio", "Change relative to the control.", "experiment metric variant", lifts)
+
+        made = Counter((name, decision["action"]) for name, each in experiments for decision in each["decisions"])
+        decisions = (((name, action), made[name, action]) for name, _ in experiments for action in get_args(Action))
+        yield _family("decisions_total", "Decisions made.", "experiment action", decisions)
+
+    def _pipeline(self) -> Iterator[Metric]:
+        events = self.status["events"]
+        yield _family("events_read_total", "Events read, rejected ones included.", "", [((), events["read"])])
+        rejected = (((reason,), events["rejected_by_reason"].get(reason, 0)) for reason in self.reject_reasons)
+        yield _family("events_rejected_total", "Malformed events.", "reason", rejected)
+        yield _family("events_duplicate_total", "Events dropped for a repeated id.", "", [((), events["duplicates"])])
+        yield _family(
+            "records_lost_total", "Records Kafka deleted before they were read.", "", [((), self.lost_records)]
+        )
+        states = (((state,), self.status["data"]["state"] == state) for state in get_args(DataState))
+        yield _family("data_state", "1 for the state of the data.", "state", states)
+        read_until = [((), self.read_until)]
+        yield _family("read_until_timestamp_seconds", "The statistics cover all that arrived by then.", "", read_until)
+        waiting = (((name,), count) for name, count in self.undelivered.items())
+        yield _family("undelivered_decisions", "Decisions in the outbox.", "receiver", waiting)
+        attempts = (
+            ((name, outcome), self.attempts.get((name, outcome), 0))
+            for name in self.undelivered
+            for outcome in _OUTCOMES
+        )
+        yield _family("delivery_attempts_total", "Deliveries tried by this worker.", "receiver outcome", attempts)
+
+
+def _family(name: str, meaning: str, labels: str, samples: _Samples) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"rampguard_{name}", meaning, labels=labels.split())
+    for values, number in samples:
+        if number is not None:
+            family.add_metric(values, float(number))
+    return family

@@ -1,0 +1,3 @@
+from rampguard.cli import main
+
+main()

@@ -1,0 +1,57 @@
+"""`/api/v1/status` and `/metrics`. They read Redis, so every worker gives the same answer."""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping
+
+import msgspec
+from aiohttp import web
+
+from alerts.exposition import CONTENT_TYPE, Exposition
+from alerts.outbox import Outbox
+from monitor.decisions import Standing
+from monitor.quantities import SECOND
+from monitor.status import Status, build_status
+from streams.board import Board
+from streams.columns import Fault
+from streams.decision_log import DecisionLog
+from streams.runtime import OUTAGES
+
+
+def make_api(
+    board: Board, decisions: DecisionLog, standings: Mapping[str, Standing], outbox: Outbox
+) -> web.Application:
+    async def read_status(with_intervals: bool) -> Status:
+        await decisions.refresh()
+        await board.refresh()
+        return build_status(
+            board.layout, board.tally, board.events, standings, board.now, board.freshness, with_intervals
+        )
+
+    async def status(_: web.Request) -> web.Response:
+        return web.Response(body=msgspec.json.encode(await read_status(True)), content_type="application/json")
+
+    async def metrics(_: web.Request) -> web.Response:
+        waiting = Counter(receiver for receiver, _ in await decisions.undelivered())
+        exposition = Exposition(
+            status=await read_status(with_intervals=False),
+            reject_reasons=[fault.name.lower() for fault in Fault],
+            read_until=min(each.oldest if each else 0 for each in board.progress) / SECOND,
+            lost_records=max(each.lost if each else 0 for each in board.progress),
+            undelivered={receiver: waiting[receiver] for receiver in outbox.destinations},
+            attempts=outbox.attempts,
+        )
+        return web.Response(body=exposition.render(), headers={"content-type": CONTENT_TYPE})
+
+    app = web.Application(middlewares=[_unavailable_during_outages])
+    app.add_routes([web.get("/api/v1/status", status), web.get("/metrics", metrics)])
+    return app
+
+
+@web.middleware
+async def _unavailable_during_outages(
+    request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
+) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except OUTAGES:
+        return web.json_response({"error": "Redis is not answering, so the status is unknown"}, status=503)

@@ -1,0 +1,127 @@
+"""`rampguard replay`: judge recorded events in event time."""
+
+import json
+import sys
+from argparse import Namespace
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from rich.console import Console
+from rich.progress import Progress
+
+from monitor.compiled import Array
+from monitor.fold import is_wanted
+from monitor.history import History, in_time_order, trusted_end
+from monitor.layout import Layout
+from monitor.rows import ROW, EventCounts
+from rampguard.inputs import UsageError, load_plan
+from rampguard.summary import plain, print_summary
+from streams.files import Reject, UnusableFile, read_file
+
+_ROWS_PER_STEP = 65_536
+_REJECTS_SHOWN = 5
+
+
+def run(arguments: Namespace) -> int:
+    layout = Layout(load_plan(arguments.plan))
+    _check_paths(arguments.files, arguments.rejects, arguments.plan)
+    errors = Console(stderr=True)
+    samples: dict[str, Reject] = {}
+    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
+        reading = progress.add_task("Reading", total=sum(path.stat().st_size for path in arguments.files))
+        with _rejects_file(arguments.rejects) as set_aside:
+            rows, events = _read(layout, arguments.files, partial(progress.advance, reading), set_aside, samples)
+        if events.read == sum(events.rejected.values()):
+            problem = "no usable event" if events.read else "no events"
+            names = ", ".join(map(str, arguments.files))
+            raise UsageError("\n".join([f"{names}: {problem}", *_describe_rejects(events, samples)]))
+
+        history, rows = History(layout), in_time_order(rows)
+        clock_limit = trusted_end(layout, rows)
+        for step in progress.track(list(_steps(rows)), description="Judging"):
+            history.add(step, clock_limit)
+        history.finish()
+
+    status = history.status(events)
+    if arguments.json:
+        print(json.dumps(status, indent=2, allow_nan=False))
+    else:
+        print_summary(Console(highlight=False), layout.plan, status)
+    for line in _describe_rejects(events, samples):
+        print(line, file=sys.stderr)
+    return 0
+
+
+def _check_paths(files: list[Path], rejects: Path | None, plan: Path) -> None:
+    for index, path in enumerate(files):
+        if not path.exists():
+            raise UsageError(f"{path}: no such file")
+        if any(map(path.samefile, files[:index])):
+            raise UsageError(f"{path}: given twice, which would count its events twice")
+    if rejects and rejects.exists() and any(map(rejects.samefile, [plan, *files])):
+        raise UsageError(f"{rejects}: --rejects would overwrite an input; choose another name")
+
+
+@contextmanager
+def _rejects_file(path: Path | None) -> Iterator[Callable[[Reject], object]]:
+    if path is None:
+        yield lambda _: None
+        return
+    try:
+        with path.open("w", encoding="utf-8") as file:
+            yield lambda reject: print(json.dumps(reject._asdict()), file=file)
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}") from None
+
+
+def _read(
+    layout: Layout,
+    files: list[Path],
+    on_bytes_read: Callable[[int], None],
+    set_aside: Callable[[Reject], object],
+    samples: dict[str, Reject],
+) -> tuple[Array, EventCounts]:
+    """The rows that the plan wants. `samples` gets the first reject of each reason."""
+    wanted, events = bytearray(), EventCounts()
+    try:
+        for path in files:
+            for batch in read_file(path, on_bytes_read):
+                wanted += batch.rows.compress(is_wanted(layout, batch.rows)).view(np.uint8).data
+                events += batch.counts
+                for reject in batch.rejects:
+                    samples.setdefault(reject.reason, reject)
+                    set_aside(reject)
+    except UnusableFile as error:
+        raise UsageError(plain(str(error))) from None
+    return np.frombuffer(wanted, ROW), events
+
+
+def _steps(rows: Array) -> Iterator[Array]:
+    """Parts of sorted rows that never split one instant."""
+    start = 0
+    while start < len(rows):
+        last = rows["ts"][min(start + _ROWS_PER_STEP, len(rows)) - 1]
+        end = bisect_right(rows["ts"], last, lo=start)
+        yield rows[start:end]
+        start = end
+
+
+def _describe_rejects(events: EventCounts, samples: dict[str, Reject]) -> Iterator[str]:
+    for reason in sorted(samples, key=lambda reason: -events.rejected[reason])[:_REJECTS_SHOWN]:
+        file, line, _, record = samples[reason]
+        hint = f" ({_HINTS[reason]})" if reason in _HINTS else ""
+        first = f"{file}:{line}: {plain(record[:160])}"
+        yield f"{events.rejected[reason]:,} rejected as {reason}{hint}, the first at {first}"
+
+
+_HINTS = {
+    "invalid_json": "each line must be one whole JSON object",
+    "invalid_ts": "write ISO 8601, like 2027-01-04T10:00:00Z, or an epoch number",
+    "invalid_value": "write a plain finite number of at most 1e15",
+    "invalid_csv_row": "a stray quote, or more cells than the header has",
+    "not_utf8": "save the file as UTF-8",
+}

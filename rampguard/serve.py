@@ -1,0 +1,141 @@
+"""`rampguard serve`: one worker, with a reader, its shards, a judge on standby and the HTTP endpoints."""
+
+import asyncio
+import gc
+import logging
+import math
+import os
+import signal
+import sys
+from argparse import Namespace
+from collections.abc import Coroutine
+from contextlib import AsyncExitStack, suppress
+
+import aiohttp
+from aiohttp import web
+from aiokafka.errors import KafkaError
+from redis.asyncio import Redis
+from redis.exceptions import RedisError
+
+from alerts.outbox import Outbox
+from alerts.webhook import SecretError, Webhook, load_secret
+from monitor.judge import Judge
+from monitor.layout import Layout
+from rampguard.api import make_api
+from rampguard.check import caveats
+from rampguard.inputs import UsageError, load_plan
+from rampguard.leader import Leader
+from rampguard.settings import Settings
+from rampguard.warm_up import warm_up
+from streams.board import Board
+from streams.dead_letters import DeadLetters
+from streams.decision_log import DecisionLog
+from streams.faust_app import consume_frames
+from streams.installation import Installation, install
+from streams.reader import Reader
+from streams.runtime import OUTAGES, ServiceError, keep_running
+from streams.shard_host import ShardHost
+
+log = logging.getLogger(__name__)
+
+
+def run(arguments: Namespace) -> int:
+    plan = load_plan(arguments.plan)
+    settings = Settings.from_environment(os.environ)
+    try:
+        secrets = {name: load_secret(name, each, arguments.plan.parent) for name, each in plan.receivers.items()}
+    except SecretError as error:
+        raise UsageError(str(error)) from None
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    for package in ("alerts", "rampguard", "streams"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    for note in caveats(plan):
+        log.warning("%s", note)
+    try:
+        asyncio.run(_serve(Layout(plan), settings, secrets))
+    except ServiceError as error:
+        print(error, file=sys.stderr)
+        return 1
+    return 0
+
+
+async def _serve(layout: Layout, settings: Settings, secrets: dict[str, bytes]) -> None:
+    async with AsyncExitStack() as stack:
+        site = await _connect(settings, stack)
+        warm_up()
+        gc.freeze()
+
+        webhooks = {}
+        for name, receiver in layout.plan.receivers.items():
+            # Unlimited, so that deliveries that hang cannot keep an abort waiting for a connection.
+            session = await stack.enter_async_context(aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)))
+            webhooks[name] = Webhook(str(receiver.url), secrets[name], session)
+        judge, board = Judge(layout), Board(site, layout)
+        decisions = DecisionLog(site, judge.standings, layout.plan.receivers)
+        outbox = Outbox(webhooks, decisions.mark_delivered)
+        await _listen(make_api(board, decisions, judge.standings, outbox), settings, stack)
+
+        owned_shards: set[int] = set()
+        rejects = DeadLetters(site)
+        reader = Reader(site, settings.topics, layout, owned_shards, rejects)
+        host = ShardHost(site, layout, owned_shards, settings.checkpoint_seconds)
+        leader = Leader(site, judge, board, decisions, outbox)
+        log.info(
+            "watching %s; status at http://%s:%d/api/v1/status",
+            ", ".join(settings.topics),
+            settings.host,
+            settings.port,
+        )
+        await _until_stopped(
+            consume_frames(site, owned_shards, host.on_frame),
+            host.keep_publishing(),
+            host.keep_checkpointing(),
+            keep_running("the reader", reader.run),
+            keep_running("the dead-letter writer", rejects.run),
+            keep_running("the judge", leader.run),
+        )
+        with suppress(*OUTAGES):
+            async with asyncio.timeout(20):
+                await host.checkpoint(due_by=math.inf)
+                await leader.step_down()
+
+
+async def _connect(settings: Settings, stack: AsyncExitStack) -> Installation:
+    try:
+        redis = Redis.from_url(settings.redis, socket_timeout=10, socket_connect_timeout=3)
+    except ValueError:
+        raise UsageError("RAMPGUARD_REDIS must be a URL like redis://localhost:6379") from None
+    stack.push_async_callback(redis.aclose)
+    try:
+        await redis.ping()
+        return await install(redis, settings.kafka, settings.name, settings.shards)
+    except RedisError as error:
+        raise ServiceError(f"Cannot use the Redis in RAMPGUARD_REDIS: {error}") from None
+    except (KafkaError, OSError) as error:
+        raise ServiceError(f"Cannot use Kafka at {settings.kafka} (RAMPGUARD_KAFKA): {error!r}") from None
+
+
+async def _listen(api: web.Application, settings: Settings, stack: AsyncExitStack) -> None:
+    runner = web.AppRunner(api, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    try:
+        await web.TCPSite(runner, settings.host, settings.port).start()
+    except OSError as error:
+        raise ServiceError(
+            f"Cannot listen on {settings.host}:{settings.port} (RAMPGUARD_LISTEN): {error.strerror}"
+        ) from None
+
+
+async def _until_stopped(*jobs: Coroutine[None, None, None]) -> None:
+    """Run until a signal comes, or raise what ended a job: a worker is whole or it is gone."""
+    stop = asyncio.Event()
+    for each in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(each, stop.set)
+    tasks = [asyncio.create_task(job) for job in (*jobs, stop.wait())]
+    ended, running = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in running:
+        task.cancel()
+    await asyncio.wait(running, timeout=10)
+    for task in ended:
+        task.result()

@@ -1,0 +1,56 @@
+"""The service's settings, from the environment."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from rampguard.inputs import UsageError
+from streams.installation import MAX_SHARDS
+
+_TOPIC = re.compile(r"[A-Za-z0-9._-]{1,200}")
+_ADDRESS = re.compile(r"(\[[0-9a-fA-F:]+\]|[^\s:/]+):(\d{1,5})")
+
+
+@dataclass(frozen=True)
+class Settings:
+    kafka: str
+    topics: list[str]
+    redis: str
+    host: str
+    port: int
+    name: str
+    shards: int
+    checkpoint_seconds: int
+
+    @classmethod
+    def from_environment(cls, environment: Mapping[str, str]) -> "Settings":
+        def read(key: str, example: str, default: str = "") -> str:
+            if value := environment.get(f"RAMPGUARD_{key}", "").strip() or default:
+                return value
+            raise UsageError(f"RAMPGUARD_{key} is not set; for example: export RAMPGUARD_{key}={example}")
+
+        def matching(key: str, pattern: re.Pattern[str], example: str, default: str = "") -> list[str]:
+            parts = list(dict.fromkeys(filter(None, map(str.strip, read(key, example, default).split(",")))))
+            if not parts or not all(map(pattern.fullmatch, parts)) or (default and len(parts) > 1):
+                raise UsageError(f"RAMPGUARD_{key} must look like {example}")
+            return parts
+
+        def whole_number(key: str, default: int, largest: int) -> int:
+            text = read(key, "", str(default))
+            if not text.isdecimal() or not 1 <= int(text) <= largest:
+                raise UsageError(f"RAMPGUARD_{key} must be a whole number from 1 to {largest}")
+            return int(text)
+
+        kafka = ",".join(matching("KAFKA", _ADDRESS, "localhost:9092"))
+        topics = matching("TOPICS", _TOPIC, "exposures,events")
+        redis = read("REDIS", "redis://localhost:6379")
+        if not redis.startswith(("redis://", "rediss://", "unix://")):
+            raise UsageError("RAMPGUARD_REDIS must be a URL like redis://localhost:6379")
+        host, _, port = matching("LISTEN", _ADDRESS, "127.0.0.1:8080", "127.0.0.1:8080")[0].rpartition(":")
+        if int(port) > 65_535:
+            raise UsageError("RAMPGUARD_LISTEN must have a port of at most 65535")
+        name = matching("NAME", _TOPIC, "rampguard", "rampguard")[0]
+        if own := {f"{name}-frames", f"{name}-rejected"}.intersection(topics):
+            raise UsageError(f"RAMPGUARD_TOPICS names {own.pop()}, which rampguard writes itself")
+        shards, checkpoint_seconds = whole_number("SHARDS", 4, MAX_SHARDS), whole_number("CHECKPOINT_SECONDS", 30, 600)
+        return cls(kafka, topics, redis, host.strip("[]"), int(port), name, shards, checkpoint_seconds)
