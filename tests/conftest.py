@@ -1,0 +1,36 @@
+from contextlib import closing
+
+import pytest
+from hypothesis import settings
+
+from devtools.deployment import Deployment
+from devtools.servers import address_of, start_kafka, start_redis
+from tests.receiver import SECRET, Receiver
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def kafka():
+    with address_of("RAMPGUARD_KAFKA", start_kafka) as address:
+        yield address
+
+
+@pytest.fixture(scope="session")
+def redis_url():
+    with address_of("RAMPGUARD_REDIS", start_redis) as address:
+        yield address
+
+
+@pytest.fixture
+def deployment(kafka, redis_url, tmp_path):
+    with closing(Deployment(kafka, redis_url, tmp_path)) as deployment:
+        deployment.environment = {"HOOK_SECRET": SECRET, "RAMPGUARD_CHECKPOINT_SECONDS": "1"}
+        yield deployment
+
+
+@pytest.fixture
+def receiver():
+    with closing(Receiver()) as receiver:
+        yield receiver

@@ -1,0 +1,99 @@
+"""Events, plans and short ways to run them."""
+
+import json
+import random
+import subprocess
+import sys
+from datetime import UTC, datetime
+
+from monitor.history import History, in_time_order
+from monitor.layout import Layout
+from monitor.plan_file import parse_plan
+from monitor.rows import EventCounts
+from streams.events import decode_json
+
+T0 = 1_790_000_000  # 2026-09-21
+METRICS = {
+    "conversion": ("conversion", "purchase"),
+    "orders": ("count", "purchase"),
+    "revenue": ("sum", "purchase"),
+    "errors": ("count", "error"),
+}
+METRICS_YAML = """
+metrics:
+  conversion: {kind: conversion, event: purchase}
+  orders: {kind: count, event: purchase}
+  revenue: {kind: sum, event: purchase}
+  errors: {kind: count, event: error, better: lower}
+"""
+EVEN = "{split: {control: 50, treatment: 50}}"
+ARMS = ["control", "treatment"]
+
+
+def at(seconds):
+    return datetime.fromtimestamp(seconds, UTC).isoformat()
+
+
+def plan(guardrails="{conversion: {}}", ramp=EVEN, extra=""):
+    return f"{METRICS_YAML}experiments:\n  e: {{guardrails: {guardrails}, ramp: [{ramp}], {extra}}}\n"
+
+
+def exposure(unit, variant, ts, experiment="e"):
+    return {"event": "exposure", "unit": unit, "experiment": experiment, "variant": variant, "ts": ts}
+
+
+def event(name, unit, ts, **more):
+    return {"event": name, "unit": unit, "ts": ts, **more}
+
+
+def visitors(count, rates, seed, start=T0, prefix="u", weights=None, name="purchase", experiment="e", gap=0.1):
+    """New units, each converting at its arm's rate."""
+    rng, events = random.Random(seed), []
+    for index, arm in enumerate(rng.choices(list(rates), weights, k=count)):
+        unit, ts = f"{prefix}{index}", round(start + index * gap, 3)
+        events.append(exposure(unit, arm, ts, experiment))
+        if rng.random() < rates[arm]:
+            events.append(event(name, unit, ts, value=round(rng.lognormvariate(3, 1), 2)))
+    return events
+
+
+def rows_of(events):
+    decoded = decode_json([json.dumps(each).encode() for each in events])
+    assert not decoded.rejects
+    return decoded.rows
+
+
+def judged(plan_text, events):
+    """Experiment `e` after the events have been judged in event time."""
+    history = History(Layout(parse_plan(plan_text)))
+    history.add(in_time_order(rows_of(events)))
+    history.finish()
+    return history.status(EventCounts())["experiments"]["e"]
+
+
+def actions(experiment):
+    return [(each["action"], each["cause"]) for each in experiment["decisions"]]
+
+
+def rampguard(*arguments, **options):
+    command = [sys.executable, "-m", "rampguard", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def json_lines(events):
+    return "".join(json.dumps(each) + "\n" for each in events)
+
+
+def replayed(folder, plan_text, events):
+    (folder / "replay.yaml").write_text(plan_text)
+    (folder / "events.jsonl").write_text(json_lines(events))
+    result = rampguard("replay", folder / "replay.yaml", folder / "events.jsonl", "--json")
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def messages(events, exposures_topic, metrics_topic):
+    """Exposures keyed by variant, the worst case for balance, and metrics by unit."""
+    for each in events:
+        topic, key = (exposures_topic, each["variant"]) if "variant" in each else (metrics_topic, each["unit"])
+        yield topic, str(key).encode(), json.dumps(each).encode()

@@ -1,0 +1,60 @@
+"""A webhook receiver that checks signatures by the specification, without the library the product signs with."""
+
+import base64
+import hmac
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+KEY = bytes(range(32))
+SECRET = "whsec_" + base64.b64encode(KEY).decode()
+
+
+class Receiver:
+    def __init__(self):
+        self.requests = []
+        self.answers = []  # (status, headers) for the next requests; then 204
+        self.answering = threading.Event()
+        self.answering.set()
+        receiver = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_POST(self):
+                body = self.rfile.read(int(self.headers["content-length"]))
+                receiver.requests.append((time.time(), self.headers, body))
+                receiver.answering.wait()
+                status, headers = receiver.answers.pop(0) if receiver.answers else (204, {})
+                self.send_response(status)
+                for name, value in headers.items():
+                    self.send_header(name, value)
+                self.end_headers()
+
+            def log_message(self, *_):
+                pass
+
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self._server.handle_error = lambda *_: None
+        self.url = f"http://127.0.0.1:{self._server.server_port}/hook"
+        threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
+
+    def in_plan(self):
+        return f"receivers:\n  flags: {{kind: webhook, url: '{self.url}', secret_env: HOOK_SECRET}}\n"
+
+    def decisions(self, action=None):
+        """Every request's decision, once its signature has been verified."""
+        found = []
+        for arrived, headers, body in list(self.requests):
+            signed = f"{headers['webhook-id']}.{headers['webhook-timestamp']}.".encode() + body
+            assert headers["webhook-signature"] == "v1," + base64.b64encode(hmac.digest(KEY, signed, "sha256")).decode()
+            assert abs(int(headers["webhook-timestamp"]) - arrived) < 60
+            message = json.loads(body)
+            assert message["type"] == f"experiment.{message['data']['action']}"
+            assert message["data"]["id"] == headers["webhook-id"]
+            found.append(message["data"])
+        return [each for each in found if action in (None, each["action"])]
+
+    def close(self):
+        self.answering.set()
+        self._server.shutdown()
+        self._server.server_close()
