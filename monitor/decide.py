@@ -108,10 +108,11 @@ def _sample_ratio(standing: Standing, evidence: Evidence) -> Iterator[_Verdict]:
         yield _mismatch_verdict("hold", evidence)
 
     lacks_newcomers = min(ratio.new_units.values()) < ENOUGH_NEW_UNITS
+    is_mostly_returning = sum(ratio.returning_units.values()) >= 10 * max(10, sum(ratio.new_units.values()))
     if hold := standing.holds.get(("no_control", None, None)):
         if not lacks_newcomers or (ratio.log_returning < 0 and _has_seen_as_much(hold, evidence)):
             yield _Verdict("resume", "no_control", "There are comparable units in every arm again.")
-    elif lacks_newcomers and ratio.log_returning >= ratio.log_bar:
+    elif lacks_newcomers and ratio.log_returning >= ratio.log_bar and is_mostly_returning:
         yield _Verdict("hold", "no_control", reasons.no_control(ratio))
 
 

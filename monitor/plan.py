@@ -36,7 +36,7 @@ class Contradictions(ValueError):
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     by_lower_case = {choice.lower(): choice for choice in choices}
-    if close := get_close_matches(word.lower(), by_lower_case, n=1):
+    if close := get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.7):
         return f"did you mean {by_lower_case[close[0]]!r}?"
     return f"choose from: {', '.join(by_lower_case.values())}" if by_lower_case else "none is defined"
 

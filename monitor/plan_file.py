@@ -104,7 +104,8 @@ def _problems(errors: list[ErrorDetails]) -> Iterator[tuple[Place, str]]:
         elif error["type"] == "missing":
             yield place, "is required; add it"
         elif error["type"] in ("dict_type", "model_type"):
-            yield place, f"must be a mapping, such as {_EXAMPLES.get(place[-1], '{key: value}')}"
+            section = next((part for part in reversed(place) if part in _EXAMPLES), None)
+            yield place, "must be a mapping" + (f", as in {section}: {_EXAMPLES[section]}" if section else "")
         elif error["type"] == "list_type":
             yield place, "must be a list; start each item with `- `"
         elif error["type"] == "too_short":
@@ -117,7 +118,7 @@ def _problems(errors: list[ErrorDetails]) -> Iterator[tuple[Place, str]]:
 
 _EXAMPLES: dict[str | int, str] = {
     "guardrails": "{conversion: {tolerance: 5%}, revenue: {}}",
-    "split": "{control: 50, treatment: 50}",
+    "ramp": "[{split: {control: 50, treatment: 50}}]",
     "metrics": "{conversion: {kind: conversion, event: purchase}}",
 }
 

@@ -72,7 +72,7 @@ def decode(records: Sequence[Raw], read: Callable[[Raw], Event], fields: Callabl
 
 def _json_fields(record: bytes) -> Mapping[str, Any]:
     try:
-        fields = _read_anything(record)
+        fields = _read_anything(record.decode())
     except UnicodeDecodeError:
         raise Malformed(Fault.NOT_UTF8) from None
     except _UNREADABLE:

@@ -1,0 +1,1 @@
+"""Speed, measured beside peers. See docs/performance.md."""

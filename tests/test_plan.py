@@ -1,0 +1,121 @@
+from datetime import timedelta
+
+import pytest
+
+from monitor.plan_file import PlanError, parse_plan
+from monitor.quantities import ALWAYS, NEVER
+
+PLAN = """\
+metrics:
+  conversion: {kind: conversion, event: purchase}
+  revenue: {kind: sum, event: purchase}
+experiments:
+  new-checkout:
+    control: control
+    alpha: 0.05
+    guardrails:
+      conversion: {tolerance: 5%}
+      revenue:
+    ramp:
+      - {split: {control: 99, treatment: 1}, hold: 1h30m}
+      - {split: {control: 95, treatment: 5}, at: 2027-01-04T09:00:00Z}
+      - {split: {control: 50%, treatment: 50%}, at: 2027-01-05T10:00:00+01:00}
+"""
+MONDAY, TUESDAY = 1_799_053_200_000_000, 1_799_139_600_000_000
+
+
+def experiment(text):
+    return parse_plan(text).experiments["new-checkout"]
+
+
+def test_a_plan_is_read_with_its_units():
+    read = experiment(PLAN)
+    assert {name: each.tolerance for name, each in read.guardrails.items()} == {"conversion": 0.05, "revenue": 0}
+    assert read.ramp[0].hold == timedelta(minutes=90)
+    assert read.ramp[2].split == {"control": 50, "treatment": 50}
+    assert read.schedule() == {0: (ALWAYS, MONDAY), 1: (MONDAY, TUESDAY), 2: (TUESDAY, NEVER)}
+
+
+def test_a_stage_without_a_time_is_passed_over():
+    assert experiment(PLAN.replace(", at: 2027-01-04T09:00:00Z", "")).schedule() == {
+        0: (ALWAYS, TUESDAY),
+        2: (TUESDAY, NEVER),
+    }
+
+
+def test_adopting_starts_at_since():
+    adopted = experiment(PLAN + "    since: 2027-01-04T09:00:01Z\n    start_stage: 1\n")
+    assert adopted.schedule() == {1: (MONDAY + 1_000_000, TUESDAY), 2: (TUESDAY, NEVER)}
+
+
+@pytest.mark.parametrize("arms", [["off", "on"], ["no", "yes"], ["false", "true"], ["0", "007"], ["1.0", "1.10"]])
+def test_names_that_yaml_would_convert_stay_text(arms):
+    text = PLAN.replace("control: control", f"control: {arms[0]}").replace("{control", "{" + arms[0])
+    assert experiment(text.replace("treatment", arms[1])).arms == arms
+
+
+def test_anchors_merge_keys_and_windows_files():
+    text = PLAN.replace("new-checkout:", "base: &base") + "  new-checkout: {<<: *base, alpha: 1%}\n"
+    read = experiment(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert (read.alpha, len(read.ramp)) == (0.01, 3)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        (
+            "tolerance",
+            "tolerence",
+            r"plan:9:20: experiments.new-checkout.guardrails.conversion.tolerence: .*'tolerance'\?",
+        ),
+        ("guardrails", "Guardrail", r"plan:8:5: .*did you mean 'guardrails'"),
+        ("hold", "wait", r"plan:12:46: .*ramp\[0\].wait: unknown key; choose from: split, hold, at"),
+        ("kind: sum", "kind: summ", r"plan:3:13: metrics.revenue.kind: .*did you mean 'sum'"),
+        ("kind: sum, ", "", r"plan:3:3: metrics.revenue.kind: is required"),
+        ("sum, event: purchase", "sum, event: exposure", r"plan:3:.*cannot be a metric"),
+        ("5%}", "0.05}", r"plan:9:20: .*such as 5%"),
+        ("5%}", "-5%}", r"plan:9:20: .*from 0 up"),
+        ("{tolerance: 5%}", "5%", r"plan:9:7: .*\{tolerance: 5%\}"),
+        ("alpha: 0.05", "alpha: 5", r"plan:7:5: .*alpha: must be less than or equal to 0.5"),
+        ("alpha: 0.05", "alpha: nan", r"plan:7:5: "),
+        ("1h30m", "90", r"plan:12:46: .*15m"),
+        ("1h30m", "1 month", r"plan:12:46: .*not a duration"),
+        ("treatment: 1}", "treatment: 10}", r"plan:12:10: .*adds up to 109"),
+        ("treatment: 1}", "treatment: -1}", r"plan:12:31: .*greater than or equal to 0"),
+        ("control: control", "control: contrl", r"plan:6:5: .*did you mean 'control'"),
+        ("      revenue:\n", "      revenu:\n", r"plan:10:7: .*did you mean 'revenue'"),
+        ("      revenue:\n", "      conversion:\n", r"plan:10:7: .*appears twice"),
+        ("T09:00:00Z", "T09:00:00", r"plan:13:46: .*write 2027-01-04T09:00:00Z"),
+        ("2027-01-05", "2027-01-03", r"plan:14:49: .*later than the stage before"),
+        ("alpha: 0.05", "start_stage: 3", r"plan:7:5: .*the last is 2"),
+        ("    alpha", "\talpha", r"plan:\d+:\d+: not valid YAML"),
+        ("metrics:", "receivers: {a: {kind: webhook, url: 'http://127.0.0.1/'}}\nmetrics:", r"plan:1:13: .*secret_env"),
+        (PLAN, "", r"plan: a plan is a mapping"),
+        (PLAN, "a: &a [*a]", r"past the limits"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_mistake_is_refused_with_its_place_and_the_fix(right, wrong, message):
+    with pytest.raises(PlanError, match=message):
+        parse_plan(PLAN.replace(right, wrong))
+
+
+def test_every_mistake_is_listed_and_no_secret_is_repeated():
+    receivers = """receivers:
+  a: {kind: webhook, url: hooks/T0P-SECRET, secret_env: A}
+  b: {kind: webhook, url: 'http://127.0.0.1/', secret_env: whsec_T0P-SECRET}
+"""
+    with pytest.raises(PlanError) as refusal:
+        parse_plan(PLAN.replace("5%}", "five}") + receivers)
+    assert [line.split(":")[1] for line in str(refusal.value).splitlines()] == ["9", "16", "17"]
+    assert "T0P-SECRET" not in str(refusal.value)
+
+
+def test_an_experiment_can_follow_few_of_many_metrics():
+    many = PLAN.replace(
+        "metrics:\n", "metrics:\n" + "".join(f"  m{n}: {{kind: count, event: m{n}}}\n" for n in range(70))
+    )
+    with pytest.raises(PlanError, match="limit is 64"):
+        parse_plan(many)
+    narrowed = parse_plan(many + "    metrics: [m3]\n")
+    assert narrowed.metrics_of(narrowed.experiments["new-checkout"]) == ["conversion", "revenue", "m3"]
