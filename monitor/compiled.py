@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
@@ -72,6 +73,8 @@ def _bit_cast(source: Any, target: Any) -> Any:
     return intrinsic(lambda _, value: (target(source), generate))
 
 
+# An index that spares numba's test for a negative one. Worth it in the innermost loops only.
+unsigned: Callable[[int], int] = np.uint64  # type: ignore[assignment]
 prefetch: Callable[[Array, int], None] = intrinsic(_prefetch)
 bits_of: Callable[[float], int] = _bit_cast(types.float64, types.int64)
 float_from_bits: Callable[[int], float] = _bit_cast(types.int64, types.float64)

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from monitor import recent, units
-from monitor.compiled import Array, Record, inlined, kernel, prefetch
+from monitor.compiled import Array, Record, inlined, kernel, prefetch, unsigned
 from monitor.keys import find, mix
-from monitor.layout import CONVERSION, COUNT, KINDS, NEW, RETURNING, SETTLING, Layout, Tables
+from monitor.layout import CONVERSION, COUNT, KINDS, NEW, RETURNING, SETTLING, SUM, Layout, Tables
 from monitor.quantities import SECOND, micros
-from monitor.tally import Tally, central_sums, count_total, empty_tally
+from monitor.tally import Tally, central_sums, empty_tally, move_total
 
 # A stage is due for a look once it has had `units_due` enrolments or `events_due` counted events.
 PACE = np.dtype([(name, "i8") for name in ("units", "events", "units_due", "events_due", "due")])
@@ -152,33 +152,31 @@ def _fold_event(tables: Tables, state: State, row: Record, event: int) -> None:
         state.tally.duplicates[0] += 1
         return
     state.units.changed[slot] = True
+    ts, value = row.ts, row.value
     for index in range(unit.block, unit.block + unit.enrolments):
-        enrolment = state.units.enrolments[index]
-        if enrolment.since <= row.ts < tables.cells[enrolment.cell].end:
-            _apply(tables, state, index, event, row.value)
+        enrolment = state.units.enrolments[unsigned(index)]
+        if enrolment.since <= ts < tables.cells[unsigned(enrolment.cell)].end:
+            _apply(tables, state, unsigned(index), unsigned(event), value)
 
 
 @inlined
 def _apply(tables: Tables, state: State, index: int, event: int, value: float) -> None:
     """Count one event in one enrolment."""
-    cell = state.units.enrolments[index].cell
+    cell = unsigned(state.units.enrolments[index].cell)
+    experiment, stage = unsigned(tables.cells[cell].experiment), tables.cells[cell].stage
     for kind in range(_KIND_COUNT):
-        slot = tables.slots[tables.cells[cell].experiment, event, kind]
-        if slot < 0:
-            continue
-        old = state.units.totals[index, slot]
-        new = 1.0 if kind == CONVERSION else old + (1.0 if kind == COUNT else value)
-        if new != old:
-            state.units.totals[index, slot] = new
-            histogram = tables.histogram_rows[cell, slot]
-            count_total(state.tally, cell, slot, histogram, old, -1)
-            count_total(state.tally, cell, slot, histogram, new, 1)
-            if abs(new) < abs(old):
+        slot = tables.slots[experiment, event, kind]
+        if slot >= 0:
+            old = state.units.totals[index, unsigned(slot)]
+            new = 1.0 if kind == CONVERSION else old + (1.0 if kind == COUNT else value)
+            state.units.totals[index, unsigned(slot)] = new
+            move_total(state.tally, cell, slot, tables.histogram_rows[cell, unsigned(slot)], old, new)
+            if kind == SUM and abs(new) < abs(old):
                 _check_precision(state, cell, slot, old)
-    pace = state.pace[tables.cells[cell].stage]
+    pace = state.pace[unsigned(stage)]
     pace.events += 1
     if pace.events == pace.events_due:
-        _make_due(state, tables.cells[cell].stage)
+        _make_due(state, stage)
 
 
 @inlined
@@ -293,7 +291,7 @@ def _claim_recent_events(tables: Tables, state: State, unit: Record, index: int,
         row = state.recent.rows[position]
         event = tables.subjects[find(tables.subjects, row.subject)].event
         if event >= 0 and state.units.enrolments[index].since <= row.ts < until:
-            _apply(tables, state, index, event, row.value)
+            _apply(tables, state, unsigned(index), unsigned(event), row.value)
         number = state.recent.previous[position]
 
 
@@ -307,7 +305,8 @@ def _count_enrolment(tables: Tables, state: State, index: int, sign: int) -> Non
     for slot in range(state.units.totals.shape[1]):
         total = state.units.totals[index, slot]
         if total != 0:
-            count_total(tally, cell, slot, tables.histogram_rows[cell, slot], total, sign)
+            old, new = (0.0, total) if sign > 0 else (total, 0.0)
+            move_total(tally, cell, slot, tables.histogram_rows[cell, slot], old, new)
             if sign < 0:
                 _check_precision(state, cell, slot, total)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from monitor.compiled import Array, Record, inlined
+from monitor.compiled import Array, Record, inlined, unsigned
 from monitor.layout import CONVERSION, COUNT, RETURNING, SETTLING, STRATA, Tables
 from monitor.sample_ratio import fits_share, log_add
 from monitor.tally import BUCKET_VALUES, BUCKETS_PER_SIGN, Tally, central_sums, grand_total
@@ -18,6 +18,7 @@ BET_SIZES = 2.0 ** np.arange(-9, 3)
 BET_LOG_WEIGHTS = np.log(np.array([1, 1, 2, 4, 8, 8, 8, 8, 8, 8, 4, 4]) / 64)
 _SCREEN_Z = 1.5
 _CAP_QUANTILE = 0.9
+_NEGLIGIBLE = 15.0
 
 FINDING = np.dtype(
     [
@@ -28,7 +29,7 @@ FINDING = np.dtype(
         ("treated", "f8"),
     ]
 )
-_GROUP = np.dtype([("size", "i8"), ("share", "f8"), ("treated_score", "f8")])
+_GROUP = np.dtype([("size", "i8"), ("share", "f8"), ("treated_score", "f8"), ("unit_stake", "f8")])
 
 
 class Scores(NamedTuple):
@@ -120,23 +121,24 @@ def _score_capped(
     tables: Tables, tally: Tally, control: int, treated: int, test: Record, scores: Scores, stratum: int
 ) -> None:
     """The pooled histogram, with sizes capped at the 90th percentile of the non-zero ones."""
-    first, second = tables.histogram_rows[control, test.slot], tables.histogram_rows[treated, test.slot]
+    first = tally.histograms[tables.histogram_rows[control, test.slot]]
+    second = tally.histograms[tables.histogram_rows[treated, test.slot]]
     nonzero = 0
     for bucket in range(2 * BUCKETS_PER_SIGN):
-        nonzero += tally.histograms[first, bucket] + tally.histograms[second, bucket]
+        nonzero += first[bucket] + second[bucket]
     size, seen, step, magnitude, total, treated_total = 0, 0, 0, 0.0, 0.0, 0.0
     while seen < nonzero:
         is_below_cap = seen < _CAP_QUANTILE * nonzero
         for sign in range(2):
-            bucket = step + sign * BUCKETS_PER_SIGN
-            count = tally.histograms[first, bucket] + tally.histograms[second, bucket]
+            bucket = unsigned(step + sign * BUCKETS_PER_SIGN)
+            count = first[bucket] + second[bucket]
             if count:
                 if is_below_cap:
                     magnitude = np.rint(BUCKET_VALUES[step]) if test.kind == COUNT else BUCKET_VALUES[step]
                 value = -magnitude if sign else magnitude
                 scores.values[stratum, size], scores.counts[stratum, size] = value, count
                 total += count * value
-                treated_total += tally.histograms[second, bucket] * value
+                treated_total += second[bucket] * value
                 size, seen = size + 1, seen + count
         step += 1
     units = tally.histogram_units[control] + tally.histogram_units[treated]
@@ -166,8 +168,10 @@ def _log_evidence(scores: Scores, strata: int) -> float:
     for stratum in range(strata):
         group = scores.groups[stratum]
         if group.size:
+            absolute, squares = _score_sums(scores, stratum)
+            group.unit_stake = absolute / (2 * squares)
             treated_score += group.treated_score
-            variance += group.share * (1 - group.share) * _score_sums(scores, stratum)[1]
+            variance += group.share * (1 - group.share) * squares
     if not treated_score > _SCREEN_Z * math.sqrt(variance):
         return -math.inf
 
@@ -178,11 +182,12 @@ def _log_evidence(scores: Scores, strata: int) -> float:
             group = scores.groups[stratum]
             if group.size == 0:
                 continue
-            absolute, squares = _score_sums(scores, stratum)
-            stake = BET_SIZES[k] * absolute / (2 * squares)
+            stake = BET_SIZES[k] * group.unit_stake
             log_bet += stake * group.treated_score
             for index in range(group.size):
                 log_bet -= scores.counts[stratum, index] * _cumulant(stake * scores.values[stratum, index], group)
+        if log_bet < evidence - _NEGLIGIBLE:
+            break  # winnings are concave in the stake, so the larger bets lose more still
         evidence = log_add(evidence, log_bet)
     return evidence
 

@@ -17,6 +17,7 @@ from monitor.status import Status, build_status
 
 LOOK_GROWTH = 0.02  # a stage is judged again once its units or its events have grown by this much
 _MIN_UNITS_TO_DOUBT_CLOCKS = 100
+_ROWS_TO_CHECK_CLOCKS = 200_000
 
 
 class History:
@@ -87,15 +88,12 @@ def in_time_order(rows: Array) -> Array:
 
 def trusted_end(layout: Layout, rows: Array) -> int | None:
     """How far sorted rows may move the clock: the latest 0.1% of units may have wrong clocks of their own."""
-    doubted = max(1, len(np.unique(rows["unit"][-200_000:])) // 1000)
-    if len(np.unique(rows["unit"][:200_000])) < _MIN_UNITS_TO_DOUBT_CLOCKS:
+    newest_first = rows[::-1][:_ROWS_TO_CHECK_CLOCKS]
+    latest_of_each_unit = np.sort(np.unique(newest_first["unit"], return_index=True)[1])
+    if len(latest_of_each_unit) < _MIN_UNITS_TO_DOUBT_CLOCKS:
         return None
-    latest_units: set[int] = set()
-    for position in range(len(rows) - 1, -1, -1):
-        latest_units.add(int(rows["unit"][position]))
-        if len(latest_units) > doubted:
-            break
-    return int(rows["ts"][position]) + micros(layout.plan.lateness)
+    doubted = max(1, len(latest_of_each_unit) // 1000)
+    return int(newest_first["ts"][latest_of_each_unit[doubted]]) + micros(layout.plan.lateness)
 
 
 @kernel

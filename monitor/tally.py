@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from monitor.compiled import Array, Record, bits_of, inlined, kernel
+from monitor.compiled import Array, Record, bits_of, inlined, kernel, unsigned
 from monitor.layout import Layout
 
 SUMS = np.dtype([(name, "<f8") for name in ("nonzero", "negative", "shift", "s1", "s2", "s3")])
@@ -50,27 +50,27 @@ def bucket_of(total: float) -> int:
     # round(2 log2 |x|) is the binary exponent of x²√2.
     exponent = (bits_of(total * total * _ROOT_TWO) >> 52) - 1023
     bucket = min(max(exponent + _BUCKET_OF_ONE, 0), BUCKETS_PER_SIGN - 1)
-    return bucket if total > 0 else bucket + BUCKETS_PER_SIGN
+    return bucket + BUCKETS_PER_SIGN * int(total < 0)
 
 
 @inlined
-def count_total(tally: Tally, cell: int, slot: int, histogram: int, total: float, sign: int) -> None:
-    """Add (sign 1) or remove (sign -1) one unit's total."""
-    if total == 0:
-        return
-    sums = tally.sums[cell, slot]
+def move_total(tally: Tally, cell: int, slot: int, histogram: int, old: float, new: float) -> None:
+    """Replace one unit's total. A unit that joins or leaves the cell moves from or to 0."""
+    sums = tally.sums[unsigned(cell), unsigned(slot)]
     if sums.nonzero == 0:
-        sums.shift = total
+        sums.shift = new
         sums.s1 = sums.s2 = sums.s3 = 0.0
-    gap = total - sums.shift
-    sums.nonzero += sign
-    if total < 0:
-        sums.negative += sign
-    sums.s1 += sign * gap
-    sums.s2 += sign * gap * gap
-    sums.s3 += sign * gap * gap * gap
+    # Written without branches, since whether a total is 0 cannot be predicted.
+    was_counted, is_counted = int(old != 0), int(new != 0)
+    before, after = (old - sums.shift) * was_counted, (new - sums.shift) * is_counted
+    sums.nonzero += is_counted - was_counted
+    sums.negative += int(new < 0) - int(old < 0)
+    sums.s1 += after - before
+    sums.s2 += after * after - before * before
+    sums.s3 += after * after * after - before * before * before
     if histogram >= 0:
-        tally.histograms[histogram, bucket_of(total)] += sign
+        tally.histograms[unsigned(histogram), unsigned(bucket_of(old + (1 - was_counted)))] -= was_counted
+        tally.histograms[unsigned(histogram), unsigned(bucket_of(new + (1 - is_counted)))] += is_counted
 
 
 @inlined

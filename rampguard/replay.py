@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+import msgspec
 import numpy as np
 from rich.console import Console
 from rich.progress import Progress
@@ -48,7 +49,7 @@ def run(arguments: Namespace) -> int:
 
     status = history.status(events)
     if arguments.json:
-        print(json.dumps(status, indent=2, allow_nan=False))
+        sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(status)) + b"\n")
     else:
         print_summary(Console(highlight=False), layout.plan, status)
     for line in _describe_rejects(events, samples):
@@ -86,18 +87,27 @@ def _read(
     samples: dict[str, Reject],
 ) -> tuple[Array, EventCounts]:
     """The rows that the plan wants. `samples` gets the first reject of each reason."""
-    wanted, events = bytearray(), EventCounts()
+    rows, count, events = np.empty(_ROWS_PER_STEP, ROW), 0, EventCounts()
     try:
         for path in files:
             for batch in read_file(path, on_bytes_read):
-                wanted += batch.rows.compress(is_wanted(layout, batch.rows)).view(np.uint8).data
+                rows, count = _append(rows, count, batch.rows.compress(is_wanted(layout, batch.rows)))
                 events += batch.counts
                 for reject in batch.rejects:
                     samples.setdefault(reject.reason, reject)
                     set_aside(reject)
     except UnusableFile as error:
         raise UsageError(plain(str(error))) from None
-    return np.frombuffer(wanted, ROW), events
+    return rows[:count], events
+
+
+def _append(rows: Array, count: int, more: Array) -> tuple[Array, int]:
+    """Grows fourfold, since pages that are never written cost nothing."""
+    end = count + len(more)
+    if end > len(rows):
+        rows, _ = _append(np.empty(4 * end, ROW), 0, rows[:count])
+    rows[count:end].view(np.int64)[:] = more.view(np.int64)
+    return rows, end
 
 
 def _steps(rows: Array) -> Iterator[Array]:
