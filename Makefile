@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint services services-stop bench lock
+.PHONY: demo test lint services services-stop bench bench-latency lock
 
 demo: $(READY)
 	@$(BIN)/rampguard demo
@@ -23,6 +23,9 @@ services-stop: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.run $(ARGS)
+
+bench-latency: $(READY)
+	$(BIN)/python -m benchmarks.latency $(ARGS)
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --generate-hashes \

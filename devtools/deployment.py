@@ -88,7 +88,7 @@ class Deployment:
         self.name = f"rampguard-test-{uuid.uuid4().hex[:8]}"
         self.topics: list[str] = []
         self.environment: dict[str, str] = {}
-        self.admin = AdminClient({"bootstrap.servers": kafka})
+        self.admin = AdminClient({"bootstrap.servers": kafka, "log_level": 0})
         self.redis = Redis.from_url(redis)
         self._workers: list[Worker] = []
 

@@ -35,9 +35,10 @@ def has_room(recent: Recent) -> bool:
 def with_room(recent: Recent) -> Recent:
     oldest, following, ids = recent.extent[0].item()
     if following - oldest >= len(recent.rows):
-        # In a ring of twice the size, event n lies where it lay or one old length further on.
-        rows = np.tile(recent.rows.view(np.int64), 2).view(ROW)
-        recent = recent._replace(rows=rows, previous=np.tile(recent.previous, 2))
+        size = 2 * len(recent.rows)
+        grown = recent._replace(rows=np.empty(size, ROW), previous=np.empty(size, np.int64))
+        _copy_events(recent, grown)
+        recent = grown
     if 2 * ids >= len(recent.ids):
         live = int(np.count_nonzero(recent.ids >= oldest))
         recent = recent._replace(ids=np.full(table_size(live * 3 // 2 + 500), -1))
@@ -48,6 +49,13 @@ def with_room(recent: Recent) -> Recent:
 def rows_from(recent: Recent, first: int) -> Array:
     following = int(recent.extent["next"][0])
     return recent.rows.take(np.arange(first, following) & (len(recent.rows) - 1))
+
+
+@kernel
+def _copy_events(recent: Recent, grown: Recent) -> None:
+    for number in range(recent.extent[0].oldest, recent.extent[0].next):
+        old, new = number & (len(recent.rows) - 1), number & (len(grown.rows) - 1)
+        grown.rows[new], grown.previous[new] = recent.rows[old], recent.previous[old]
 
 
 @inlined

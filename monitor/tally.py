@@ -14,9 +14,10 @@ from monitor.layout import Layout
 
 SUMS = np.dtype([(name, "<f8") for name in ("nonzero", "negative", "shift", "s1", "s2", "s3")])
 
-# Two buckets an octave from 2^-16 to 2^47.5, for positive totals and then for negative ones.
-BUCKETS_PER_SIGN = 128
-_BUCKET_OF_ONE = 32
+# Two buckets an octave from 2^-20 to 2^47.5, for positive totals and then for negative ones. A histogram
+# is an odd number of cache lines long, or the busy buckets of all would compete for the same few cache sets.
+BUCKETS_PER_SIGN = 136
+_BUCKET_OF_ONE = 40
 BUCKET_VALUES = 2.0 ** ((np.arange(BUCKETS_PER_SIGN) - _BUCKET_OF_ONE) / 2)
 _ROOT_TWO = math.sqrt(2)
 

@@ -70,13 +70,15 @@ class Board:
             known = [each for pair in zip(self._sums.versions, self._histograms.versions, strict=True) for each in pair]
             shards = await self._read(self._keys, [self.layout.fingerprint, *known])
             if self._sums.update([shard[1:3] for shard in shards]):
-                events = merge_sums(self.tally, self._sums.packed())
-                self.events = events if all(self._sums.versions) else EventCounts()
+                merge_sums(self.tally, self._sums.packed())
                 self.changes += 1
             if self._histograms.update([shard[3:5] for shard in shards]):
                 merge_histograms(self.tally, self._histograms.packed())
                 self.changes += 1
             self.progress = [_decode_progress(shard[0]) if shard[0] else None for shard in shards]
+            # Every shard counts every event, so the lowest count is of those that all have folded.
+            counts = [each.events if each else EventCounts() for each in self.progress]
+            self.events = min(counts, key=lambda events: events.read)
             wall = wall_clock()
             self.freshness = self._watchdog.check(assess(self.progress, wall), self.events.read, wall)
             stream_times = [each.stream_time for each in self.progress if each and each.stream_time]

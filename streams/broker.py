@@ -5,8 +5,9 @@ it. These requests use its client and its record batches directly.
 """
 
 import asyncio
+import struct
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
@@ -22,9 +23,20 @@ EARLIEST, LATEST = -2, -1
 REQUEST_TIMEOUT = 15  # seconds
 _READ_COMMITTED = 1
 _PARTITION_BYTES = 1 << 20
-_RESPONSE_BYTES = 32 << 20
+_RESPONSE_BYTES = 16 << 20
+_LENGTH_AND_COUNT = struct.Struct(">8xi45xi")
+_BYTES_BEFORE_LENGTH_COUNTS = 12
 
 Partition = tuple[str, int]
+
+
+class Records(NamedTuple):
+    """The values of consecutive records, without tombstones, transaction markers and aborted transactions."""
+
+    time: int  # Kafka's timestamp, in microseconds
+    end: int  # the offset to go on from
+    values: list[bytes]
+    offsets: Sequence[int]
 
 
 class Fetched(NamedTuple):
@@ -34,23 +46,45 @@ class Fetched(NamedTuple):
     aborted: list[tuple[int, int]] | None = None  # producer, first offset
     data: bytes = b""
 
-    def batches(self) -> Iterator[tuple[Any, bool]]:
-        """Each record batch, and whether its records count: markers and aborted transactions do not."""
+    def records(self, start: int) -> Iterator[Records]:
+        """Batch by batch, from offset `start`."""
         aborted = sorted(self.aborted or [], key=lambda each: -each[1])
         aborting: set[int] = set()
-        records = MemoryRecords(self.data)
-        while records.has_next():
-            batch = records.next_batch()
-            if not batch.validate_crc():
-                raise errors.CorruptRecordException(f"bad checksum at offset {batch.base_offset}")
-            if not batch.is_transactional:
-                yield batch, not batch.is_control_batch
-                continue
-            while aborted and aborted[-1][1] <= batch.base_offset:
+        for batch, count in _batches(self.data):
+            first, end, time = batch.base_offset, batch.next_offset, 1000 * batch.max_timestamp
+            while aborted and aborted[-1][1] <= first:
                 aborting.add(aborted.pop()[0])
             if batch.is_control_batch and any(ControlRecord.parse(each.key) == ABORT_MARKER for each in batch):
                 aborting.discard(batch.producer_id)
-            yield batch, not batch.is_control_batch and batch.producer_id not in aborting
+            if end <= start:
+                continue
+            if batch.is_control_batch or (batch.is_transactional and batch.producer_id in aborting):
+                yield Records(time, end, [], [])
+                continue
+            if count == end - first:
+                values, offsets = [record.value for record in batch], range(first, end)
+                if first >= start and all(values):
+                    yield Records(time, end, values, offsets)
+                    continue
+                pairs = list(zip(offsets, values, strict=True))
+            else:  # compaction has removed some
+                pairs = [(record.offset, record.value) for record in batch]
+            kept = {offset: value for offset, value in pairs if offset >= start and value is not None}
+            yield Records(time, end, list(kept.values()), list(kept))
+
+
+def _batches(data: bytes) -> Iterator[tuple[Any, int]]:
+    """Each whole batch, with the record count from its header, which aiokafka does not show."""
+    records, position = MemoryRecords(data), 0
+    while records.has_next():
+        batch = records.next_batch()
+        if not hasattr(batch, "next_offset"):
+            raise errors.UnsupportedForMessageFormatError("records must be in the format of Kafka 0.11 or later")
+        if not batch.validate_crc():
+            raise errors.CorruptRecordException(f"bad checksum at offset {batch.base_offset}")
+        length, count = _LENGTH_AND_COUNT.unpack_from(data, position)
+        yield batch, count
+        position += _BYTES_BEFORE_LENGTH_COUNTS + length
 
 
 class Broker:

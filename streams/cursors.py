@@ -1,4 +1,4 @@
-"""Fetched records wait here, per source partition, and leave merged by broker time.
+"""Fetched records wait here as rows, per source partition, and leave merged by broker time.
 
 Without the merge, a backlog is read unevenly: a topic keyed by variant then fakes a mismatch, and
 metrics outrun their exposures by more than `lateness`.
@@ -6,30 +6,46 @@ metrics outrun their exposures by more than `lateness`.
 
 import heapq
 from collections import deque
-from dataclasses import dataclass, field
-from operator import attrgetter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
+
+from monitor.compiled import Array
+from monitor.fold import is_wanted
+from monitor.keys import shard_of
+from monitor.layout import Layout
 from monitor.quantities import SECOND
-from streams.broker import Fetched, Partition
-from streams.frames import MAX_ROWS, Position, source_name
+from streams.broker import Fetched, Partition, Records
+from streams.events import decode_json
+from streams.frames import MAX_ROWS, OFFSET, Position, source_name
 
-_SLICE_RECORDS = 2048
+_SLICE_RECORDS = 2048  # few enough to be decoded within the processor's cache
 _SLICE_SPAN = SECOND // 10
-_value_of, _offset_of = attrgetter("value"), attrgetter("offset")
 
 
-@dataclass
+class Reject(NamedTuple):
+    offset: int
+    reason: str
+    record: bytes
+
+
+@dataclass(frozen=True)
 class Slice:
     """Consecutive records that reached the broker at about one time."""
 
     time: int
-    end: int = 0  # Kafka's offset to go on from
-    values: list[bytes] = field(default_factory=list)
-    offsets: list[int] = field(default_factory=list)
+    end: int  # Kafka's offset to go on from
+    read: int
+    rejects: list[Reject]
+    rows: Array  # those that the plan wants; the next two go with them
+    offsets: Array
+    shards: Array
 
 
 class Cursor:
-    def __init__(self, partition: Partition, stored: Position | None) -> None:
+    def __init__(self, partition: Partition, stored: Position | None, layout: Layout, shards: int) -> None:
         self.partition = partition
         self.name = source_name(*partition)
         self.stored = stored  # what Redis holds
@@ -41,6 +57,7 @@ class Cursor:
         self.problem: str | None = None
         self.moved_at = 0  # when the partition last gave records, or had none to hold back
         self._emptied_at: int | None = None  # when a fetch last reached the partition's end
+        self._layout, self._shards = layout, shards
 
     @property
     def is_at_end(self) -> bool:
@@ -48,31 +65,21 @@ class Cursor:
 
     def accept(self, fetched: Fetched, now: int) -> None:
         before = self.next_fetch
-        for batch, counts in fetched.batches():
-            if batch.next_offset <= self.next_fetch:
-                continue
-            records = list(batch) if counts else []
-            values, offsets = list(map(_value_of, records)), list(map(_offset_of, records))
-            if batch.base_offset < self.next_fetch or None in values:  # a batch begun earlier, or tombstones
-                kept = [at for at, value in enumerate(values) if value is not None and offsets[at] >= self.next_fetch]
-                values, offsets = [values[at] for at in kept], [offsets[at] for at in kept]
-            self._queue(min(1000 * batch.max_timestamp, now), values, offsets, batch.next_offset)
-            self.next_fetch = batch.next_offset
+        for records in _evened(fetched.records(before)):
+            self.slices.append(self._decode(records, now))
+            self.next_fetch = records.end
         self._emptied_at = now if self.next_fetch >= fetched.end else None
         if self.next_fetch > before or not fetched.has_open_transaction or not self.moved_at:
             self.moved_at = now
 
-    def _queue(self, time: int, values: list[bytes], offsets: list[int], end: int) -> None:
-        last = self.slices[-1] if self.slices else None
-        if last and abs(time - last.time) < _SLICE_SPAN and len(last.values) + len(values) <= _SLICE_RECORDS:
-            last.values += values
-            last.offsets += offsets
-            last.end = end
-            return
-        for start in range(0, max(1, len(values)), _SLICE_RECORDS):
-            stop = start + _SLICE_RECORDS
-            slice_end = offsets[stop] if stop < len(offsets) else end
-            self.slices.append(Slice(time, slice_end, values[start:stop], offsets[start:stop]))
+    def _decode(self, records: Records, now: int) -> Slice:
+        time, end, values, offsets = records
+        decoded = decode_json(values)
+        rejects = [Reject(offsets[at], reason, values[at]) for at, reason in decoded.rejects.items()]
+        wanted = np.flatnonzero(is_wanted(self._layout, decoded.rows))
+        rows = decoded.rows.take(wanted)
+        kept = offsets.start + wanted if isinstance(offsets, range) else np.array(offsets, OFFSET)[wanted]
+        return Slice(min(time, now), end, len(values), rejects, rows, kept, shard_of(rows["unit"], self._shards))
 
     def next_time(self) -> int:
         """When the first record that has not left arrived, as far as is known."""
@@ -82,8 +89,35 @@ class Cursor:
         return self.slices[0].time if self.slices else self._emptied_at or self.as_of
 
 
-def take_in_time_order(cursors: list[Cursor]) -> list[tuple[int, Slice]]:
-    """Up to a frame's worth of slices, each with its cursor's index, while no cursor could hold earlier ones."""
+def _evened(batches: Iterator[Records]) -> Iterator[Records]:
+    """Join small batches of about one time, and cut large ones."""
+    waiting: list[Records] = []
+    size = 0
+    for batch in batches:
+        if waiting and (size + len(batch.values) > _SLICE_RECORDS or abs(batch.time - waiting[0].time) > _SLICE_SPAN):
+            yield _joined(waiting)
+            waiting, size = [], 0
+        start = 0
+        while len(batch.values) - start > _SLICE_RECORDS:
+            stop = start + _SLICE_RECORDS
+            yield Records(batch.time, batch.offsets[stop], batch.values[start:stop], batch.offsets[start:stop])
+            start = stop
+        waiting.append(batch._replace(values=batch.values[start:], offsets=batch.offsets[start:]) if start else batch)
+        size += len(batch.values) - start
+    if waiting:
+        yield _joined(waiting)
+
+
+def _joined(batches: list[Records]) -> Records:
+    values = [value for batch in batches for value in batch.values] if len(batches) > 1 else batches[0].values
+    end = batches[-1].end
+    has_no_gaps = bool(batches[0].offsets) and end - batches[0].offsets[0] == len(values)
+    offsets = range(end - len(values), end) if has_no_gaps else [each for batch in batches for each in batch.offsets]
+    return Records(batches[0].time, end, values, offsets)
+
+
+def take_in_time_order(cursors: list[Cursor], shards: int) -> list[tuple[int, Slice]]:
+    """Slices with their cursors' indices, until a shard's frame is full or a cursor could hold earlier ones."""
 
     def rank(index: int) -> tuple[int, bool, int]:
         return cursors[index].next_time(), not cursors[index].slices, index
@@ -91,17 +125,18 @@ def take_in_time_order(cursors: list[Cursor]) -> list[tuple[int, Slice]]:
     queue = [rank(index) for index, cursor in enumerate(cursors) if not cursor.problem]
     heapq.heapify(queue)
     taken: list[tuple[int, Slice]] = []
-    size = 0
+    frame_rows = np.zeros(shards, np.int64)
     while queue:
         time, _, index = queue[0]
         cursor = cursors[index]
+        if cursor.slices:
+            frame_rows += np.bincount(cursor.slices[0].shards, minlength=shards)
         awaits_fetch = len(cursor.slices) == 1 and not cursor.is_at_end and bool(taken)
-        if not cursor.slices or awaits_fetch or size + len(cursor.slices[0].values) > MAX_ROWS:
+        if not cursor.slices or awaits_fetch or frame_rows.max() > MAX_ROWS:
             for _, _, each in queue:
                 cursors[each].as_of = max(cursors[each].as_of, time)
             break
         taken.append((index, cursor.slices.popleft()))
-        size += len(taken[-1][1].values)
         cursor.as_of = max(cursor.as_of, time)
         heapq.heapreplace(queue, rank(index))
     return taken

@@ -6,7 +6,6 @@ import msgspec
 import numpy as np
 
 from monitor.compiled import Array
-from monitor.keys import shard_of
 from monitor.rows import EventCounts
 
 FORMAT = 1
@@ -55,9 +54,8 @@ def source_name(topic: str, partition: int) -> str:
     return f"{topic}/{partition}"
 
 
-def encode_frames(header: Frame, shards: int, columns: tuple[Array, Array, Array], wanted: Array) -> Iterator[bytes]:
+def encode_frames(header: Frame, shards: int, destinations: Array, *columns: Array) -> Iterator[bytes]:
     """A frame for every shard, from rows, source indices and offsets. An empty one is a heartbeat."""
-    destinations = np.where(wanted, shard_of(columns[0]["unit"], shards).astype(np.int16), -1)
     for shard in range(shards):
         chosen = np.flatnonzero(destinations == shard)
         rows, sources, offsets = (column.take(chosen).view(np.uint8).data for column in columns)

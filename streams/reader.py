@@ -8,24 +8,21 @@ import asyncio
 import logging
 import time
 import zlib
-from collections import defaultdict
-from collections.abc import Set
-from itertools import chain
+from collections.abc import Iterable, Set
 from typing import Any
 
 import numpy as np
 from aiokafka import errors
 from msgspec.structs import replace
+from numpy.typing import DTypeLike
 
 from monitor.compiled import Array
-from monitor.fold import is_wanted
 from monitor.layout import Layout
 from monitor.quantities import SECOND, micros
 from monitor.rows import ROW, EventCounts
 from streams.broker import EARLIEST, LATEST, REQUEST_TIMEOUT, Broker, Fetched, Partition, open_broker, open_producer
 from streams.cursors import Cursor, Slice, take_in_time_order
 from streams.dead_letters import DeadLetters
-from streams.events import decode_json
 from streams.frames import FORMAT, OFFSET, SOURCE_INDEX, Frame, Span, encode_frames, source_name
 from streams.installation import Installation
 from streams.positions import Positions
@@ -62,7 +59,7 @@ class Reader:
                 await self._follow_ownership(broker)
                 cursors = list(self._cursors.values())
                 await self._fetch(broker, cursors)
-                slices = take_in_time_order(cursors)
+                slices = take_in_time_order(cursors, self._site.shards)
                 if self._owned_shards and (slices or time.monotonic() >= heartbeat_due):
                     await self._send(producer, cursors, slices)
                     heartbeat_due = time.monotonic() + HEARTBEAT_INTERVAL
@@ -86,7 +83,7 @@ class Reader:
             return
         stored = await self._positions.load([source_name(*each) for each in fresh])
         for partition, position in zip(fresh, stored, strict=True):
-            cursor = Cursor(partition, position)
+            cursor = Cursor(partition, position, self._layout, self._site.shards)
             if cursor.position.history_end is None and (start := self._start_time()) > 0:
                 _jump(cursor, await broker.offset_at(partition, start // 1000))
             self._cursors[partition] = cursor
@@ -128,10 +125,11 @@ class Reader:
         return None
 
     async def _send(self, producer: Any, cursors: list[Cursor], slices: list[tuple[int, Slice]]) -> None:
-        columns = self._decode(cursors, slices)
+        for index, each in slices:
+            self._pass(cursors[index], each)
         spans = [Span(cursor.name, cursor.sent, cursor.position, cursor.as_of) for cursor in cursors]
         header = Frame(FORMAT, self._site.id, self._partitions, spans, bytearray(), bytearray(), bytearray())
-        frames = encode_frames(header, self._site.shards, columns, is_wanted(self._layout, columns[0]))
+        frames = encode_frames(header, self._site.shards, *_columns(cursors, slices))
         async with asyncio.timeout(REQUEST_TIMEOUT):
             topic = self._site.frames_topic
             await asyncio.gather(*[await producer.send(topic, each, partition=n) for n, each in enumerate(frames)])
@@ -142,30 +140,26 @@ class Reader:
             if cursor.name in refused:  # a shard asked for a rewind, or another reader has been here
                 del self._cursors[cursor.partition]
 
-    def _decode(self, cursors: list[Cursor], slices: list[tuple[int, Slice]]) -> tuple[Array, Array, Array]:
-        """Rows, source indices and offsets. Moves each cursor's position past its slices."""
-        sizes = [len(each.values) for _, each in slices]
-        values = list(chain.from_iterable(each.values for _, each in slices))
-        sources = np.repeat(np.array([index for index, _ in slices], SOURCE_INDEX), sizes)
-        offsets = np.fromiter(chain.from_iterable(each.offsets for _, each in slices), OFFSET, len(values))
-        if values:
-            decoded = decode_json(values)
-            rows, rejects = decoded.rows, decoded.rejects
-        else:
-            rows, rejects = np.empty(0, ROW), {}
+    def _pass(self, cursor: Cursor, passed: Slice) -> None:
+        for reject in passed.rejects:
+            self._rejects.put(cursor.name, *reject)
+        before = cursor.position
+        counts = before.counts + EventCounts.of(passed.read, (reject.reason for reject in passed.rejects))
+        cursor.position = replace(before, offset=before.base + passed.end, counts=counts, record_time=passed.time)
 
-        reasons = defaultdict(list)
-        for at, reason in rejects.items():
-            reasons[int(sources[at])].append(reason)
-            self._rejects.put(cursors[sources[at]].name, int(offsets[at]), reason, values[at])
-        read = np.bincount(sources, minlength=len(cursors)).tolist()
-        for index, last in dict(slices).items():
-            before = cursors[index].position
-            counts = before.counts + EventCounts.of(read[index], reasons[index])
-            moved = replace(before, offset=before.base + last.end, counts=counts, record_time=last.time)
-            cursors[index].position = moved
-        offsets += np.array([cursor.position.base for cursor in cursors], OFFSET)[sources]
-        return rows, sources, offsets
+
+def _columns(cursors: list[Cursor], slices: list[tuple[int, Slice]]) -> tuple[Array, Array, Array, Array]:
+    """Each row's shard, then the rows, their source indices and their offsets."""
+
+    def joined(parts: Iterable[Array], kind: DTypeLike) -> Array:
+        return np.concatenate([np.empty(0, np.uint8), *(part.view(np.uint8) for part in parts)]).view(kind)
+
+    return (
+        joined((each.shards for _, each in slices), np.uint8),
+        joined((each.rows for _, each in slices), ROW),
+        joined((np.full(len(each.rows), index, SOURCE_INDEX) for index, each in slices), SOURCE_INDEX),
+        joined((each.offsets + cursors[index].position.base for index, each in slices), OFFSET),
+    )
 
 
 def _jump(cursor: Cursor, kafka_offset: int) -> None:

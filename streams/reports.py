@@ -4,14 +4,12 @@ import msgspec
 import numpy as np
 
 from monitor.compiled import Array
-from monitor.rows import EventCounts
 from monitor.tally import SUMS, Tally, add_sums
 
 _INTEGER = np.dtype("<i8")
 
 
 class _Sums(msgspec.Struct):
-    events: EventCounts
     duplicates: int
     unknown_variants: bytearray
     cells: bytearray
@@ -30,10 +28,10 @@ def _raw(array: Array) -> bytearray:
     return bytearray(array.reshape(-1).view(np.uint8))
 
 
-def pack_sums(tally: Tally, events: EventCounts) -> bytes:
+def pack_sums(tally: Tally) -> bytes:
     cells = np.flatnonzero(tally.units)
     columns = (tally.unknown_variants, cells, tally.units[cells], tally.contaminated[cells], tally.sums.take(cells, 0))
-    return msgspec.msgpack.encode(_Sums(events, int(tally.duplicates[0]), *map(_raw, columns)))
+    return msgspec.msgpack.encode(_Sums(int(tally.duplicates[0]), *map(_raw, columns)))
 
 
 def pack_histograms(tally: Tally) -> bytes:
@@ -41,19 +39,18 @@ def pack_histograms(tally: Tally) -> bytes:
     return msgspec.msgpack.encode(_Histograms(*map(_raw, (tally.units, buckets, tally.histograms.take(buckets)))))
 
 
-def merge_sums(into: Tally, packed: list[bytes]) -> EventCounts:
-    """Replace the sums of `into` with the shards' merged ones. Returns the events that all have folded."""
+def merge_sums(into: Tally, packed: list[bytes]) -> None:
+    """Replace the sums of `into` with the shards' merged ones."""
     for column in (into.units, into.contaminated, into.unknown_variants, into.duplicates, into.sums):
         column.view(np.uint8).fill(0)
-    parts = [msgspec.msgpack.decode(each, type=_Sums) for each in packed]
-    for part in parts:
+    for each in packed:
+        part = msgspec.msgpack.decode(each, type=_Sums)
         cells = np.frombuffer(part.cells, _INTEGER)
         into.units[cells] += np.frombuffer(part.units, _INTEGER)
         into.contaminated[cells] += np.frombuffer(part.contaminated, _INTEGER)
         into.unknown_variants[:] += np.frombuffer(part.unknown_variants, _INTEGER)
         into.duplicates[0] += part.duplicates
         add_sums(into.sums, cells, np.frombuffer(part.sums, SUMS).reshape(len(cells), into.sums.shape[1]))
-    return min((part.events for part in parts), key=lambda events: events.read, default=EventCounts())
 
 
 def merge_histograms(into: Tally, packed: list[bytes]) -> None:

@@ -13,6 +13,7 @@ from streams.frames import OFFSET, SOURCE_INDEX, Frame, Position, source_name
 class Progress(msgspec.Struct, frozen=True):
     """What the judge needs in order to trust a shard's statistics."""
 
+    events: EventCounts
     oldest: int  # every source has been folded up to this broker time
     newest: int
     slowest_source: str
@@ -30,16 +31,13 @@ class Sources(msgspec.Struct):
     def names(self) -> list[str]:
         return [source_name(topic, number) for topic, count in self.partitions.items() for number in range(count)]
 
-    def counts(self) -> EventCounts:
-        return sum((position.counts for position in self.positions.values()), EventCounts())
-
 
 class Shard:
     def __init__(self, fold: Fold, sources: Sources, stream_time: int = 0) -> None:
         self.fold = fold
         self.sources = sources
         self.clock = StreamClock(micros(fold.layout.plan.lateness), stream_time)
-        self.changes = 0  # rises whenever the statistics or the event counts may have
+        self.changes = 0  # rises whenever the statistics may have changed
 
     def apply(self, frame: Frame) -> dict[str, Position]:
         """Fold the rows not had before. Returns where to rewind each source that would leave a hole."""
@@ -51,7 +49,6 @@ class Shard:
             if span.start > known.offset:
                 holes[span.source], first_unseen[index] = known, NEVER
             elif span.end.offset >= known.offset:
-                self.changes += span.end.offset > known.offset
                 self.sources.positions[span.source] = span.end
                 self.sources.as_of[span.source] = max(span.as_of, self.sources.as_of.get(span.source, 0))
         self.sources.partitions = frame.partitions
@@ -62,6 +59,7 @@ class Shard:
             rows = rows if unseen.all() else rows.compress(unseen)
             arrived = max(self.sources.as_of.get(span.source, span.as_of) for span in frame.spans)
             self.fold.add(rows, arrived)
+            self.changes += 1
             self.clock.observe(rows, arrived)
         if all(frame.partitions.values()):
             self.fold.forget(min(self.sources.as_of.get(name, 0) for name in self.sources.names()))
@@ -71,6 +69,7 @@ class Shard:
         names = self.sources.names()
         times = {name: self.sources.as_of.get(name, 0) for name in names}
         return Progress(
+            events=sum((position.counts for position in self.sources.positions.values()), EventCounts()),
             oldest=min(times.values(), default=0),
             newest=max(times.values(), default=0),
             slowest_source=min(names, key=times.__getitem__, default=""),

@@ -38,18 +38,19 @@ class RunningShard:
         self._histograms_due = 0.0
 
     async def publish(self) -> None:
-        shard, events = self.shard, self.shard.sources.counts()
-        if events.read < self._published_events:
+        shard, progress = self.shard, self.shard.progress()
+        if progress.events.read < self._published_events:
             return  # still recovering: statistics never go back
         self.has_news = False
         version = f"{self.store.owner}.{shard.changes}"
         fields: dict[str, bytes | str | int] = {
             "layout": shard.fold.layout.fingerprint,
-            "progress": msgspec.json.encode(shard.progress()),
+            "progress": msgspec.json.encode(progress),
+            "events": progress.events.read,
         }
         if self._sums_at != shard.changes:
             self._sums_at = shard.changes
-            fields |= {"events": events.read, "sums": pack_sums(shard.fold.tally, events), "sums_version": version}
+            fields |= {"sums": pack_sums(shard.fold.tally), "sums_version": version}
         if self._histograms_at != shard.changes and time.monotonic() >= self._histograms_due:
             self._histograms_at, self._histograms_due = shard.changes, time.monotonic() + HISTOGRAM_INTERVAL
             fields |= {"histograms": pack_histograms(shard.fold.tally), "histograms_version": version}
@@ -143,11 +144,11 @@ class ShardHost:
                     raise fetched.error
                 if not fetched.data:
                     return
-                for batch, _ in fetched.batches():
-                    for record in batch:
-                        if offset <= record.offset < end:
-                            await self._apply(number, running, record.offset, record.value)
-                    offset = batch.next_offset
+                for records in fetched.records(offset):
+                    for at, value in zip(records.offsets, records.values, strict=True):
+                        if at < end:
+                            await self._apply(number, running, at, value)
+                    offset = records.end
 
     async def _apply(self, number: int, running: RunningShard, offset: int, value: bytes) -> None:
         holes = {}

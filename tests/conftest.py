@@ -4,8 +4,8 @@ import pytest
 from hypothesis import settings
 
 from devtools.deployment import Deployment
+from devtools.receiver import SECRET, Receiver
 from devtools.servers import address_of, start_kafka, start_redis
-from tests.receiver import SECRET, Receiver
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
 settings.load_profile("seeded")
