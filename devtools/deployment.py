@@ -105,7 +105,7 @@ class Deployment:
         eventually(lambda: topic not in self.admin.list_topics(timeout=10).topics)
 
     def producer(self, **options: Any) -> Producer:
-        return Producer({"bootstrap.servers": self.kafka, "enable.idempotence": True, "log_level": 3} | options)
+        return Producer({"bootstrap.servers": self.kafka, "enable.idempotence": True, "log_level": 0} | options)
 
     def produce(self, messages: Iterable[Message], **options: Any) -> None:
         producer = self.producer(**options)
