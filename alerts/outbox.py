@@ -45,10 +45,11 @@ class Outbox:
         for (receiver, identity), decision in wanted.items():
             if (receiver, identity) not in self._deliveries:
                 self._deliveries[receiver, identity] = asyncio.create_task(self._deliver(receiver, decision))
-        for (receiver, identity), delivery in list(self._deliveries.items()):
-            if delivery.done():
-                delivery.result()
-                await self._mark_done(receiver, wanted[receiver, identity])
+        # Listed before any is marked: a resume marked without its hold would leave the hold to be sent again.
+        finished = [(key, delivery) for key, delivery in self._deliveries.items() if delivery.done()]
+        for (receiver, identity), delivery in finished:
+            delivery.result()
+            await self._mark_done(receiver, wanted[receiver, identity])
 
     async def wait(self, seconds: float) -> None:
         """Until every delivery has finished, or the time is up."""

@@ -26,6 +26,8 @@ class SecretError(Exception):
 
 
 def load_secret(name: str, receiver: Receiver, plan_folder: Path) -> bytes:
+    if (receiver.secret_file or "").startswith("whsec_"):
+        raise SecretError(f"receiver {name}: secret_file takes the path of a file, not the secret itself")
     place = receiver.secret_env or str(plan_folder / str(receiver.secret_file))
     try:
         text = os.environ[place].encode() if receiver.secret_env else Path(place).read_bytes()
@@ -62,7 +64,7 @@ class Webhook:
             request = self._session.post(self._url, data=body, headers=headers, allow_redirects=False, timeout=TIMEOUT)
             async with request as response:
                 status, retry_after = response.status, response.headers.get("retry-after", "")
-        except (aiohttp.ClientError, OSError) as error:
+        except (aiohttp.ClientError, OSError, UnicodeError) as error:
             # Only the kind of error: its text can hold the URL, which can be a secret.
             raise DeliveryFailed(type(error).__name__) from None
         if not 200 <= status < 300:
@@ -74,5 +76,5 @@ def _seconds_to_wait(retry_after: str) -> float:
         if retry_after.isdigit():
             return float(retry_after)
         return (parsedate_to_datetime(retry_after) - datetime.now(UTC)).total_seconds()
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, OverflowError):
         return 0
