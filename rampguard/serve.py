@@ -103,8 +103,11 @@ async def _serve(layout: Layout, settings: Settings, secrets: dict[str, bytes]) 
 async def _connect(settings: Settings, stack: AsyncExitStack) -> Installation:
     try:
         redis = Redis.from_url(settings.redis, socket_timeout=10, socket_connect_timeout=3)
+        redis.connection_pool.make_connection()  # type: ignore[no-untyped-call]
     except ValueError:
         raise UsageError("RAMPGUARD_REDIS must be a URL like redis://localhost:6379") from None
+    except TypeError:
+        raise UsageError("RAMPGUARD_REDIS has an option after its ? that the Redis client does not know") from None
     stack.push_async_callback(redis.aclose)
     try:
         await redis.ping()

@@ -9,6 +9,8 @@ from streams.installation import MAX_SHARDS
 
 _TOPIC = re.compile(r"[A-Za-z0-9._-]{1,200}")
 _ADDRESS = re.compile(r"(\[[0-9a-fA-F:]+\]|[^\s:/]+):(\d{1,5})")
+# Part of such a password would be taken for the address, and shown in errors.
+_PASSWORD_CUT_SHORT = re.compile(r"rediss?://[^?]*[/#][^?]*@")
 
 
 @dataclass(frozen=True)
@@ -41,14 +43,20 @@ class Settings:
                 raise UsageError(f"RAMPGUARD_{key} must be a whole number from 1 to {largest}")
             return int(text)
 
-        kafka = ",".join(matching("KAFKA", _ADDRESS, "localhost:9092"))
+        def addresses(key: str, example: str, default: str = "") -> list[str]:
+            parts = matching(key, _ADDRESS, example, default)
+            if any(int(part.rpartition(":")[2]) > 65_535 for part in parts):
+                raise UsageError(f"RAMPGUARD_{key} must have a port of at most 65535")
+            return parts
+
+        kafka = ",".join(addresses("KAFKA", "localhost:9092"))
         topics = matching("TOPICS", _TOPIC, "exposures,events")
         redis = read("REDIS", "redis://localhost:6379")
         if not redis.startswith(("redis://", "rediss://", "unix://")):
             raise UsageError("RAMPGUARD_REDIS must be a URL like redis://localhost:6379")
-        host, _, port = matching("LISTEN", _ADDRESS, "127.0.0.1:8080", "127.0.0.1:8080")[0].rpartition(":")
-        if int(port) > 65_535:
-            raise UsageError("RAMPGUARD_LISTEN must have a port of at most 65535")
+        if _PASSWORD_CUT_SHORT.match(redis):
+            raise UsageError("RAMPGUARD_REDIS has a / or # before its @; percent-encode the password")
+        host, _, port = addresses("LISTEN", "127.0.0.1:8080", "127.0.0.1:8080")[0].rpartition(":")
         name = matching("NAME", _TOPIC, "rampguard", "rampguard")[0]
         if own := {f"{name}-frames", f"{name}-rejected"}.intersection(topics):
             raise UsageError(f"RAMPGUARD_TOPICS names {own.pop()}, which rampguard writes itself")

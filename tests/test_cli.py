@@ -1,0 +1,334 @@
+"""The command line: exit codes, output and messages."""
+
+import csv
+import gc
+import gzip
+import json
+import logging
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from devtools.receiver import SECRET
+from devtools.servers import free_port
+from rampguard.cli import main
+from rampguard.inputs import MAX_PLAN_BYTES
+from rampguard.settings import Settings
+from tests.helpers import ARMS, EVEN, METRICS, T0, actions, at, event, json_lines, plan, rampguard, visitors
+from tests.recount import assert_matches, unit_totals
+
+HARMFUL = visitors(3000, {"control": 0.4, "treatment": 0.15}, seed=1)
+HEALTHY = visitors(500, dict.fromkeys(ARMS, 0.3), seed=2)
+PASSWORD = "hunter2"
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Runs the command in this process, in a folder that holds plan.yaml and events.jsonl."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    # These would outlast the command.
+    monkeypatch.setattr(gc, "set_threshold", lambda *_: None)
+    monkeypatch.setattr(gc, "freeze", lambda: None)
+    monkeypatch.setattr(logging, "basicConfig", lambda **_: None)
+    Path("plan.yaml").write_text(plan())
+    Path("events.jsonl").write_text(json_lines(HARMFUL))
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["rampguard", *arguments])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return Outcome(ended.value.code, *capsys.readouterr())
+
+    return run
+
+
+def status_of(cli, *files):
+    code, out, err = cli("replay", "plan.yaml", *files, "--json")
+    assert code == 0, err
+    return json.loads(out)
+
+
+def write_csv(name, events):
+    with open(name, "w", newline="") as file:
+        writer = csv.DictWriter(file, ["ts", "event", "unit", "experiment", "variant", "value"])
+        writer.writeheader()
+        writer.writerows(events)
+
+
+def test_version_and_usage(cli):
+    assert re.fullmatch(r"rampguard \d+\.\d+\S*\n", cli("--version").out)
+    assert {"demo", "check", "replay", "serve"} <= set(cli("--help").out.split())
+    assert "RAMPGUARD_TOPICS" in cli("serve", "--help").out
+    assert [cli(*arguments).code for arguments in ([], ["replay", "plan.yaml"], ["rerun"])] == [2, 2, 2]
+
+
+@pytest.mark.parametrize(("events", "state"), [(HARMFUL, "aborted"), (HEALTHY, "running")])
+def test_replay_exits_0_with_the_status_whatever_the_verdict(cli, events, state):
+    Path("events.jsonl").write_text(json_lines(events))
+    code, out, err = cli("replay", "plan.yaml", "events.jsonl", "--json")
+    assert (code, err) == (0, "")
+    status = json.loads(out)
+    assert (status["events"]["read"], status["events"]["rejected"]) == (len(events), 0)
+    assert status["experiments"]["e"]["state"] == state
+    assert_matches(status["experiments"]["e"], unit_totals(events, "e", ARMS, METRICS))
+
+
+def test_the_summary_says_what_the_status_does(cli):
+    experiment = status_of(cli, "events.jsonl")["experiments"]["e"]
+    assert ("abort", "guardrail") in actions(experiment)
+    code, out, _ = cli("replay", "plan.yaml", "events.jsonl")
+    text = " ".join(out.split())
+    assert code == 0
+    assert "e aborted stage 0 control {control:,}, treatment {treatment:,}".format(**experiment["units"]) in text
+    for decision in experiment["decisions"]:
+        assert f"{decision['action'].upper()} after {sum(decision['units'].values()):,} units" in text
+        assert decision["reason"] in text
+    treated = experiment["metrics"]["conversion"]["treatment"]
+    assert f"{treated['lift']:+.1%}" in text
+    assert "{:+.1%} to {:+.1%}".format(*treated["interval"]) in text
+    assert f"{len(HARMFUL):,} events read, 0 rejected" in text
+
+
+def test_the_summary_points_out_names_that_match_nothing(cli):
+    Path("plan.yaml").write_text(plan(ramp="{split: {control: 50, b: 50}}") + f"  other: {{ramp: [{EVEN}]}}\n")
+    out = cli("replay", "plan.yaml", "events.jsonl").out
+    strays = sum(each.get("variant") == "treatment" for each in HARMFUL)
+    assert f"{strays:,} exposures name a variant other than control, b" in out
+    assert "No exposure enrolled a unit in this stage of other" in out
+    assert "errors: no 'error' event" in out
+
+
+def test_formats_and_several_files_give_one_status(cli):
+    expected = status_of(cli, "events.jsonl")
+    write_csv("events.csv", HARMFUL)
+    for name in ("events.jsonl", "events.csv"):
+        Path(f"{name}.gz").write_bytes(gzip.compress(Path(name).read_bytes()))
+    write_csv("exposures.csv", [each for each in HARMFUL if "variant" in each])
+    Path("purchases.jsonl").write_text(json_lines(each for each in reversed(HARMFUL) if "variant" not in each))
+    Path("empty.jsonl").touch()
+
+    for files in ("events.csv", "events.jsonl.gz", "events.csv.gz", "purchases.jsonl empty.jsonl exposures.csv"):
+        status = status_of(cli, *files.split())
+        assert status["events"] == expected["events"], files
+        assert status["experiments"]["e"]["decisions"] == expected["experiments"]["e"]["decisions"], files
+        assert_matches(status["experiments"]["e"], unit_totals(HARMFUL, "e", ARMS, METRICS))
+
+
+def test_rejects_are_counted_shown_and_written(cli):
+    bad = ['{"event": \x1b[2J', json.dumps(event("purchase", "u1", "noon")), json.dumps(event("purchase", "u2", "now"))]
+    lines = json_lines(HEALTHY).splitlines()
+    lines[3:3] = bad
+    Path("events.jsonl").write_text("\n".join(lines))
+    code, out, err = cli("replay", "plan.yaml", "events.jsonl", "--json", "--rejects", "bad.jsonl")
+
+    status = json.loads(out)
+    assert code == 0
+    assert status["events"]["rejected_by_reason"] == {"invalid_json": 1, "invalid_ts": 2}
+    assert_matches(status["experiments"]["e"], unit_totals(HEALTHY, "e", ARMS, METRICS))
+    assert re.search(r"2 rejected as invalid_ts.*events\.jsonl:5:.*noon", err)
+    assert "\x1b" not in err
+    written = [json.loads(line) for line in Path("bad.jsonl").read_text().splitlines()]
+    assert [(each["file"], each["line"], each["reason"], each["record"]) for each in written] == [
+        ("events.jsonl", 4, "invalid_json", bad[0]),
+        ("events.jsonl", 5, "invalid_ts", bad[1]),
+        ("events.jsonl", 6, "invalid_ts", bad[2]),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("absent.yaml events.jsonl", "absent.yaml: No such file"),
+        (". events.jsonl", ".: Is a directory"),
+        ("events.jsonl plan.yaml", "events.jsonl:2:1: not valid YAML"),
+        ("plan.yaml events.jsonl absent.csv", "absent.csv: no such file"),
+        ("plan.yaml .", ".: Is a directory"),
+        ("plan.yaml events.jsonl ./events.jsonl", "given twice"),
+        ("plan.yaml empty.jsonl", "empty.jsonl: no events"),
+        ("plan.yaml nameless.jsonl", "no usable event\n1 rejected as missing_unit"),
+        ("plan.yaml events.jsonl other.csv", "other.csv: no column named unit"),
+        ("plan.yaml cut.jsonl.gz", "cut.jsonl.gz: Compressed file ended"),
+        ("plan.yaml events.jsonl --rejects events.jsonl", "would overwrite an input"),
+        ("plan.yaml events.jsonl --rejects plan.yaml", "would overwrite an input"),
+        ("plan.yaml events.jsonl --rejects absent/bad.jsonl", "absent/bad.jsonl: No such file"),
+    ],
+)
+def test_replay_exits_2_on_an_unusable_plan_or_file(cli, arguments, message):
+    Path("empty.jsonl").touch()
+    Path("nameless.jsonl").write_text('{"event": "purchase", "user": "u1", "ts": 1}\n')
+    Path("other.csv").write_text("event,user,ts\npurchase,u1,1\n")
+    Path("cut.jsonl.gz").write_bytes(gzip.compress(json_lines(HARMFUL).encode())[:-100])
+    code, out, err = cli("replay", *arguments.split(), "--json")
+    assert (code, out) == (2, "")
+    assert message in err
+    assert (Path("plan.yaml").read_text(), Path("events.jsonl").read_text()) == (plan(), json_lines(HARMFUL))
+
+
+def test_replay_reads_a_pipe(tmp_path):
+    (tmp_path / "plan.yaml").write_text(plan())
+    result = rampguard("replay", tmp_path / "plan.yaml", "/dev/stdin", "--json", input=json_lines(HEALTHY))
+    assert (result.returncode, result.stderr) == (0, "")
+    assert_matches(json.loads(result.stdout)["experiments"]["e"], unit_totals(HEALTHY, "e", ARMS, METRICS))
+
+
+def test_a_closed_pipe_ends_the_command_quietly(tmp_path):
+    (tmp_path / "plan.yaml").write_text(plan())
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "rampguard", "check", tmp_path / "plan.yaml"]
+    with open(writing, "wb") as closed:
+        result = subprocess.run(command, stdout=closed, stderr=subprocess.PIPE, timeout=60)
+    assert (result.returncode, result.stderr) == (141, b"")
+
+
+def test_check_says_what_the_plan_will_do(cli):
+    ramp = f"{{split: {{control: 90, treatment: 10}}}}, {{split: {{control: 50, treatment: 50}}, at: {at(T0)}}}, {EVEN}"
+    Path("plan.yaml").write_text(plan("{conversion: {tolerance: 5%}, errors: {}}", ramp))
+    code, out, err = cli("check", "plan.yaml")
+    assert (code, err) == (0, "")
+    for said in (
+        "plan.yaml is valid",
+        "aborts if conversion falls by more than 5%",
+        "aborts if errors rises",
+        "stage 0 from the first event: control 90%, treatment 10%",
+        f"stage 1 from {at(T0).replace('+00:00', 'Z')}: control 50%, treatment 50%",
+        "stage 2 has no `at`",
+        "no receiver takes aborts",
+    ):
+        assert said in out
+
+
+@pytest.mark.parametrize("command", ["check plan.yaml", "replay plan.yaml events.jsonl", "serve plan.yaml"])
+def test_a_mistake_in_the_plan_is_refused_with_its_place(cli, command):
+    Path("plan.yaml").write_text(plan("{conversion: {tolerence: 5%}}"))
+    code, out, err = cli(*command.split())
+    assert (code, out) == (2, "")
+    assert re.fullmatch(r"plan\.yaml:8:\d+: .*did you mean 'tolerance'\?\n", err)
+
+
+def test_a_huge_file_is_not_read_as_a_plan(cli):
+    os.truncate("plan.yaml", MAX_PLAN_BYTES + 1)
+    code, _, err = cli("check", "plan.yaml")
+    assert code == 2
+    assert "is this an event file?" in err
+
+
+@pytest.fixture
+def serve(cli, monkeypatch, caplog):
+    """`serve` with valid settings that lead to no server, changed by keyword. Its log counts as stderr."""
+
+    def run(secret="secret_env: HOOK_SECRET", **changes):
+        url = f"http://127.0.0.1:{free_port()}/{PASSWORD}"
+        Path("plan.yaml").write_text(plan() + f"receivers: {{flags: {{kind: webhook, url: '{url}', {secret}}}}}")
+        settings = {
+            "KAFKA": f"127.0.0.1:{free_port()}",
+            "TOPICS": "events",
+            "REDIS": f"redis://:{PASSWORD}@127.0.0.1:{free_port()}",
+            "LISTEN": f"127.0.0.1:{free_port()}",
+            "NAME": "rampguard",
+        }
+        monkeypatch.setenv("HOOK_SECRET", changes.pop("HOOK_SECRET", SECRET))
+        for key, value in (settings | changes).items():
+            monkeypatch.setenv(f"RAMPGUARD_{key}", value.format(port=free_port()))
+        code, out, err = cli("serve", "plan.yaml")
+        for private in (PASSWORD, SECRET.removeprefix("whsec_")):
+            assert private not in out + err + caplog.text
+        return code, err
+
+    return run
+
+
+def test_settings_are_tidied_and_have_defaults():
+    given = {"KAFKA": "a:9092, [::1]:9093", "TOPICS": " x, y,x, ", "REDIS": "redis://r"}
+    settings = Settings.from_environment({f"RAMPGUARD_{key}": value for key, value in given.items()})
+    assert (settings.kafka, settings.topics) == ("a:9092,[::1]:9093", ["x", "y"])
+    assert (settings.host, settings.port, settings.name) == ("127.0.0.1", 8080, "rampguard")
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("KAFKA", "", "is not set"),
+        ("TOPICS", " ", "is not set"),
+        ("REDIS", "", "is not set"),
+        ("KAFKA", "127.0.0.1", "must look like localhost:9092"),
+        ("KAFKA", f"kafka://user:{PASSWORD}@127.0.0.1:{{port}}", "must look like"),
+        ("KAFKA", "127.0.0.1:90920", "at most 65535"),
+        ("TOPICS", "exposures events", "must look like"),
+        ("TOPICS", "events,rampguard-frames", "rampguard writes itself"),
+        ("REDIS", f":{PASSWORD}@127.0.0.1:{{port}}", "must be a URL"),
+        ("REDIS", f"redis://127.0.0.1:{PASSWORD}", "must be a URL"),
+        ("REDIS", f"redis://127.0.0.1:{{port}}?pasword={PASSWORD}", "option"),
+        # Read as a URL, what comes before the slash would be the address.
+        ("REDIS", f"redis://127.0.0.1:{{port}}/{PASSWORD}@127.0.0.1:{{port}}", "percent-encode"),
+        ("LISTEN", "8080", "must look like 127.0.0.1:8080"),
+        ("LISTEN", "127.0.0.1:80800", "at most 65535"),
+        ("NAME", "a,b", "must look like"),
+        ("SHARDS", "0", "from 1 to 256"),
+        ("CHECKPOINT_SECONDS", "30s", "whole number"),
+    ],
+)
+def test_serve_names_a_bad_setting(serve, key, value, message):
+    code, err = serve(**{key: value})
+    assert code == 2
+    assert err.startswith(f"RAMPGUARD_{key} ")
+    assert message in err
+
+
+@pytest.mark.parametrize(
+    ("secret", "value", "message"),
+    [
+        ("secret_env: UNSET_SECRET", SECRET, "UNSET_SECRET is not set"),
+        ("secret_env: HOOK_SECRET", f"whsec_{PASSWORD}", "at least 24 bytes"),
+        ("secret_env: HOOK_SECRET", f"{PASSWORD}! " * 10, "in base64"),
+        ("secret_file: absent.key", SECRET, "absent.key cannot be read"),
+        ("secret_file: events.jsonl", SECRET, "events.jsonl must hold"),
+        (f"secret_env: '{SECRET}'", SECRET, "not the secret itself"),
+        (f"secret_file: '{SECRET}'", SECRET, "not the secret itself"),
+    ],
+)
+def test_serve_names_a_bad_secret_without_showing_it(serve, secret, value, message):
+    code, err = serve(secret, HOOK_SECRET=value)
+    assert code == 2
+    assert "flags" in err
+    assert message in err
+
+
+def test_serve_exits_1_without_redis(serve):
+    code, err = serve()
+    assert code == 1
+    assert "Cannot use the Redis in RAMPGUARD_REDIS" in err
+
+
+def test_serve_exits_1_when_redis_refuses_the_password(serve, redis_url):
+    code, err = serve(REDIS=re.sub(r"//(.*@)?", f"//nobody:{PASSWORD}@", redis_url))
+    assert code == 1
+    assert "Cannot use the Redis in RAMPGUARD_REDIS" in err
+
+
+def test_serve_exits_1_without_kafka(serve, redis_url):
+    code, err = serve(REDIS=redis_url)
+    assert code == 1
+    assert re.search(r"Cannot use Kafka at 127\.0\.0\.1:\d+ \(RAMPGUARD_KAFKA\)", err)
+
+
+def test_serve_exits_1_when_its_port_is_taken(serve, deployment):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        listen = f"127.0.0.1:{taken.getsockname()[1]}"
+        code, err = serve(KAFKA=deployment.kafka, REDIS=deployment.redis_url, NAME=deployment.name, LISTEN=listen)
+    assert code == 1
+    assert f"Cannot listen on {listen} (RAMPGUARD_LISTEN)" in err
