@@ -145,7 +145,7 @@ async def test_pauses_double_and_have_ceilings(monkeypatch):
     assert pauses[-4:] == [60, 60, 600, 3600]
 
 
-@pytest.mark.parametrize("status", [302, 307])
+@pytest.mark.parametrize("status", [307, 308])
 async def test_a_redirect_is_a_failure_and_is_not_followed(courier, receiver, pager, status):
     receiver.answers = [(status, {"Location": pager.url})]
     await courier.work(("flags", ABORT))
