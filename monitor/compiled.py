@@ -5,6 +5,7 @@ operations per array on every inner call.
 """
 
 import hashlib
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -15,12 +16,15 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
+
+from monitor.pipelines import KernelCompiler, callee
 
 Array = NDArray[Any]
 Record = Any  # one element of a structured array, as a kernel sees it
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+CACHE_LINE = 64
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
@@ -39,16 +43,40 @@ def kernel(function: Function) -> Function:
     """Compile a function that Python calls, and keep the result on disk."""
     others, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_FOLDER
     try:
-        compiled: Function = numba.njit(cache=True, **_OPTIONS)(function)
+        compiled: Function = numba.njit(cache=True, pipeline_class=KernelCompiler, **_OPTIONS)(function)
     finally:
         numba.config.CACHE_DIR = others
+    # Loading would first import all of numba's numpy support and scipy.linalg, which only compiling needs.
+    cache = compiled._cache  # type: ignore[attr-defined]
+    cache.load_overload = cache._load_overload
     return compiled
+
+
+def inner(function: Function) -> Function:
+    """Compile a function that only other kernels call."""
+    return callee(function, _OPTIONS)
 
 
 def inlined(function: Function) -> Function:
-    """Compile a function that only other kernels call."""
-    compiled: Function = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
-    return compiled
+    """Like `inner`, for the paths that every event takes."""
+    return callee(function, _OPTIONS | {"forceinline": True})
+
+
+def aligned_zeros(shape: tuple[int, ...], kind: DTypeLike) -> Array:
+    """Zeros that start on a cache line."""
+    size = math.prod(shape) * np.dtype(kind).itemsize
+    memory = np.zeros(size + CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % CACHE_LINE
+    return memory[start : start + size].view(kind).reshape(shape)
+
+
+def next_capacity(needed: int, bytes_each: int) -> int:
+    """Generous while that is cheap, since pages that are never written cost nothing and copying does."""
+    return max(2 * needed, min(16 * needed, (1 << 30) // bytes_each))
+
+
+def record_type(integers: str, floats: str = "") -> np.dtype[np.void]:
+    return np.dtype([(name, "<i8") for name in integers.split()] + [(name, "<f8") for name in floats.split()])
 
 
 def _prefetch(_: Any, array: Any, offset: Any) -> Any:

@@ -1,15 +1,35 @@
 """A decision, and the standing that an experiment's decisions add up to."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
 from monitor.plan import Action
 
-Cause = Literal["guardrail", "srm", "stale", "schedule", "no_control"]
+Cause = Literal[
+    "guardrail",
+    "limit",
+    "srm",
+    "stale",
+    "schedule",
+    "no_control",
+    "contamination",
+    "unknown_variant",
+    "invariant",
+    "twyman",
+    "imbalance",
+    "degraded",
+    "outlier",
+    "excluded",
+]
 ExperimentState = Literal["waiting", "running", "held", "aborted", "completed"]
 Concern = tuple[Cause, str | None, str | None]  # cause, variant, metric
+
+
+def concern_of(cause: Cause, variant: str | None, metric: str | None) -> Concern:
+    """What a hold is about. Metrics hold apart; a mismatch is one concern whichever arm is short."""
+    return (cause, variant if metric and cause != "outlier" else None, metric)
 
 
 class Decision(msgspec.Struct, frozen=True):
@@ -23,11 +43,11 @@ class Decision(msgspec.Struct, frozen=True):
     metric: str | None
     units: dict[str, int]
     reason: str
+    details: dict[str, Any] = {}
 
     @property
     def concern(self) -> Concern:
-        """What a hold is about. Guardrails hold apart; a mismatch is one concern whichever arm is short."""
-        return (self.cause, self.variant, self.metric) if self.cause == "guardrail" else (self.cause, None, None)
+        return concern_of(self.cause, self.variant, self.metric)
 
 
 class Standing:
@@ -58,7 +78,7 @@ class Standing:
                     self.completed_stage = decision.stage
 
     def is_off(self, variant: str) -> bool:
-        return any(abort.variant == variant or abort.cause != "guardrail" for abort in self.aborts)
+        return any(abort.variant == variant or abort.cause == "srm" for abort in self.aborts)
 
     def state(self, stage: int, has_units: bool) -> ExperimentState:
         if self.aborts:

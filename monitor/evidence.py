@@ -1,15 +1,18 @@
 """What the tests found for one experiment, by name."""
 
-import math
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Literal
 
+from monitor.census import Diagnosis
 from monitor.compiled import Array
 from monitor.findings import Findings
-from monitor.layout import NEW, RETURNING, Layout, StageView
+from monitor.layout import Layout, StageView
+from monitor.tables import NEW, RETURNING, SETTLING
 from monitor.tally import Tally
 
 DataState = Literal["current", "catching_up", "skewed", "lagging", "stale"]
+Found = SimpleNamespace  # a record of monitor/findings.py or monitor/tables.py, with the same fields
 
 
 @dataclass(frozen=True)
@@ -23,37 +26,33 @@ class Freshness:
 
 
 @dataclass(frozen=True)
-class Harm:
+class Tested:
+    """One metric of one treatment in one stage."""
+
     stage: int
+    role: int
     variant: str
     metric: str
-    control: float
-    treated: float
-    worse_by: float  # relative to the control; negative when the treatment is better
-    log_raw: float
-    log_steady: float
-    log_capped: float
-    log_bar: float
-
-
-@dataclass(frozen=True)
-class SampleRatio:
-    split: dict[str, float]
-    new_units: dict[str, int]
-    returning_units: dict[str, int]
-    log_sure: float
-    log_exact: float
-    log_returning: float
-    log_bar: float
+    harm: Found
+    late_harm: Found
+    check: Found
 
 
 @dataclass(frozen=True)
 class Evidence:
     stage: int
+    arms: list[str]
+    split: dict[str, float]
+    bars: Found
     units: dict[int, dict[str, int]]  # by stage, for those that have begun
-    harms: list[Harm]  # of every stage that has begun
-    ratio: SampleRatio
+    tested: list[Tested]  # of every stage that has begun
+    shares: Found
+    new_units: dict[str, int]
+    returning_units: dict[str, int]
+    excluded_units: dict[str, int]
+    contaminated_units: int  # outside the settling period
     unknown_variants: int
+    diagnosis: Diagnosis | None
     freshness: Freshness
 
 
@@ -64,32 +63,38 @@ def count_by_arm(layout: Layout, stage: StageView, counts: Array) -> dict[str, i
     return {arm: count for arm, count in totals if count or arm in planned}
 
 
-def gather(layout: Layout, name: str, tally: Tally, findings: Findings, now: int, fresh: Freshness) -> Evidence:
-    current = layout.stage_at(name, now)
-    begun = [stage for stage in layout.stages_of[name] if stage.index <= current.index]
-    harms = []
-    for stage in begun:
-        bar = float(layout.tables.stages["harm_bar"][stage.index])
-        for test, (variant, metric) in stage.tests.items():
-            raw, steady, capped, control, treated = findings.harms[test].item()
-            gap = float(layout.tables.tests["side"][test]) * (treated - control)
-            worse_by = gap / abs(control) if control else math.copysign(math.inf, gap) if gap else 0.0
-            harms.append(Harm(stage.number, variant, metric, control, treated, worse_by, raw, steady, capped, bar))
+def _named(table: Array, index: int) -> Found:
+    return SimpleNamespace(**dict(zip(table.dtype.names or (), table[index].item(), strict=True)))
 
-    def in_stratum(stratum: int) -> dict[str, int]:
-        counts = zip(current.shape.arms, tally.units[current.cells[stratum]].tolist(), strict=True)
-        return {arm: count for arm, count in counts if arm in current.shape.split}
 
-    sure, exact, returning = findings.ratios[current.index].item()
-    ratio = SampleRatio(
-        current.shape.split,
-        in_stratum(NEW),
-        in_stratum(RETURNING) if len(current.cells) > RETURNING else {},
-        sure,
-        exact,
-        returning,
-        float(layout.tables.stages["mismatch_bar"][current.index]),
+def gather(
+    layout: Layout, stage: StageView, tally: Tally, findings: Findings, diagnosis: Diagnosis | None, fresh: Freshness
+) -> Evidence:
+    name, shape = stage.shape.experiment, stage.shape
+    begun = [each for each in layout.stages_of[name] if each.index <= stage.index]
+    tables = (findings.harms, findings.late_harms, findings.checks)
+
+    def in_stratum(counts: Array, stratum: int) -> dict[str, int]:
+        by_arm = zip(shape.arms, counts[stage.cells[stratum]].tolist(), strict=True)
+        return {arm: count for arm, count in by_arm if arm in shape.split}
+
+    return Evidence(
+        stage=stage.number,
+        arms=shape.arms,
+        split=shape.split,
+        bars=_named(layout.tables.stages, stage.index),
+        units={each.number: count_by_arm(layout, each, tally.units) for each in begun},
+        tested=[
+            Tested(each.number, *test, *(_named(table, number) for table in tables))
+            for each in begun
+            for number, test in each.tests.items()
+        ],
+        shares=_named(findings.stages, stage.index),
+        new_units=in_stratum(tally.units, NEW),
+        returning_units=in_stratum(tally.units, RETURNING) if len(stage.cells) > RETURNING else {},
+        excluded_units=in_stratum(tally.excluded, NEW),
+        contaminated_units=int(tally.contaminated[stage.cells[:SETTLING]].sum()),
+        unknown_variants=int(tally.unknown_variants[layout.index_of[name]]),
+        diagnosis=diagnosis,
+        freshness=fresh,
     )
-    units = {stage.number: count_by_arm(layout, stage, tally.units) for stage in begun}
-    unknown_variants = int(tally.unknown_variants[layout.index_of[name]])
-    return Evidence(current.number, units, harms, ratio, unknown_variants, fresh)

@@ -1,46 +1,70 @@
-"""Run every test of a stage, and keep the results where both compiled code and Python can read them."""
+"""What the tests found, kept where both compiled code and Python can read it."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
-from monitor.compiled import Array, kernel
-from monitor.harm import FINDING, Scores, empty_scores, weigh_harm
-from monitor.layout import RETURNING, Layout, Tables
-from monitor.sample_ratio import log_mismatch
-from monitor.tally import Tally
+from monitor.bundle import Bundle
+from monitor.compiled import Array, Record, inner, record_type
+from monitor.layout import Layout
+from monitor.scores import Scores, empty_scores
+from monitor.tables import Tables
+from monitor.tally import MOMENTS
 
-RATIO_FINDING = np.dtype([("log_sure", "f8"), ("log_exact", "f8"), ("log_returning", "f8")])
+PLAIN, ADJUSTED, CAPPED = range(3)  # which scores gave the most evidence
+
+# Log evidence is already weighted by its share of alpha. `since` is the start of a window, in seconds.
+HARM = record_type(
+    "is_established is_steady first_seen method since",
+    "log_evidence log_steady log_typical control treated worse_by plain_ratio",
+)
+CHECK = record_type(
+    "outlier_unit outlier_arm past_since",
+    "log_limit log_control_within level log_twyman improved_ratio log_imbalance prior_ratio "
+    "outlier_total outlier_share past_z past_ratio",
+)
+# `signature` changes with whatever `decide` might act on, and `decided` is the last one that it passed over.
+STAGE_FINDING = record_type(
+    "is_quiet is_recent_mismatch first_seen past_checked signature decided",
+    "log_sure log_exact log_returning log_recent log_excluded log_contaminated log_unknown",
+)
+# A live judge has `patience` for events that are still in flight; a file has none in flight.
+LOOK = record_type("now patience")
 
 
-class Findings(NamedTuple):
-    harms: Array  # [test]
-    ratios: Array  # [stage]
-    notable: Array  # [stage]: some evidence is past its bar
-    scores: Scores
+@dataclass(frozen=True)
+class Findings(Bundle):
+    tables: Tables
+    look: Array  # [1]
+    earlier_units: Array  # [cell], as they stood `patience` ago
+    harms: Array  # [test], over the whole stage
+    late_harms: Array  # [test], in the window with the most evidence
+    checks: Array  # [test]
+    stages: Array
+    scores: Scores  # scratch, like the rest
+    moments: Array  # [arm, moment]
+    counts: Array  # [now or earlier, cell]
 
 
 def empty_findings(layout: Layout) -> Findings:
-    stages = len(layout.stages)
-    harms = np.zeros(len(layout.tables.tests), FINDING)
-    return Findings(harms, np.zeros(stages, RATIO_FINDING), np.zeros(stages, bool), empty_scores())
+    tests, cells = len(layout.tables.tests), len(layout.tables.cells)
+    harms, checks, stages = (
+        np.zeros((2, tests), HARM),
+        np.zeros(tests, CHECK),
+        np.zeros(len(layout.stages), STAGE_FINDING),
+    )
+    for table in (harms, checks, stages):
+        for name in table.dtype.names or ():
+            if name.startswith("log_"):
+                table[name] = -np.inf
+    scratch = (empty_scores(), np.zeros((2, MOMENTS)), np.zeros((2, cells), np.int64))
+    look, earlier_units = np.zeros(1, LOOK), np.zeros(cells, np.int64)
+    return Findings(layout.tables, look, earlier_units, harms[0], harms[1], checks, stages, *scratch)
 
 
-@kernel
-def weigh_stages(
-    tables: Tables, tally: Tally, earlier_units: Array, stages: Array, count: int, findings: Findings
-) -> None:
-    """Weigh the first `count` of `stages`."""
-    for position in range(count):
-        index = stages[position]
-        stage, ratio, notable = tables.stages[index], findings.ratios[index], False
-        for test in range(stage.first_test, stage.first_test + stage.tests):
-            found = findings.harms[test]
-            weigh_harm(tables, tally, stage, tables.tests[test], findings.scores, found)
-            notable |= max(found.log_raw, found.log_capped) >= stage.harm_bar
-        ratio.log_exact = ratio.log_sure = log_mismatch(tables, index, 0, tally.units, tally.units)
-        if ratio.log_exact >= stage.mismatch_bar:
-            ratio.log_sure = log_mismatch(tables, index, 0, tally.units, earlier_units)
-        if stage.strata > RETURNING:
-            ratio.log_returning = log_mismatch(tables, index, RETURNING, tally.units, earlier_units)
-        findings.notable[index] = notable or max(ratio.log_sure, ratio.log_returning) >= stage.mismatch_bar
+@inner
+def has_lasted(findings: Findings, found: Record, is_seen: bool) -> bool:
+    """Whether it has been seen at every look for longer than events stay in flight."""
+    look = findings.look[0]
+    found.first_seen = (found.first_seen or look.now) if is_seen else 0
+    return is_seen and look.now - found.first_seen >= look.patience

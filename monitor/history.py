@@ -4,18 +4,26 @@ from collections import deque
 
 import numpy as np
 
-from monitor.compiled import Array, kernel
+from monitor.census import diagnose, take_census
+from monitor.compiled import Array, kernel, record_type
 from monitor.decisions import Decision
 from monitor.evidence import Freshness
-from monitor.findings import Findings, weigh_stages
-from monitor.fold import Fold, State, fold_rows, needs_tidying
+from monitor.findings import Findings
+from monitor.fold import Fold, fold_rows
 from monitor.judge import Judge
-from monitor.layout import Layout, Tables
+from monitor.layout import Layout
 from monitor.quantities import ALWAYS, micros
 from monitor.rows import EventCounts
+from monitor.state import NOT_DUE, State, needs_tidying
 from monitor.status import Status, build_status
+from monitor.weighing import EVERYTHING, TESTS, WINDOWS, weigh_stages
 
-LOOK_GROWTH = 0.02  # a stage is judged again once its units or its events have grown by this much
+# A stage is judged again once its units or its events have grown by 2%, or by more while all its evidence is
+# far from any bar. Its windows hold a small part of them, so they are judged at even steps.
+LOOK_GROWTH, _QUIET_LOOK_GROWTH = 0.02, 0.08
+_WINDOW_STEP = 256
+_LOOKS_PER_CHECK = 4
+_SCHEDULE = record_type("units_due events_due looks is_held needs_attention")
 _MIN_UNITS_TO_DOUBT_CLOCKS = 100
 _ROWS_TO_CHECK_CLOCKS = 200_000
 
@@ -28,7 +36,8 @@ class History:
         self.now = ALWAYS
         self.fold.state.pace["units_due"] = self.fold.state.pace["events_due"] = 1
         self._milestones = deque(self.judge.milestones)
-        self._held = np.zeros(len(layout.stages), bool)
+        self._schedule = np.zeros(len(layout.stages), _SCHEDULE)
+        self._depths = np.zeros(len(layout.stages), np.int64)
 
     def add(self, rows: Array, clock_limit: int | None = None) -> list[Decision]:
         """Take the next rows, sorted by time. The clock follows them, but not past `clock_limit`."""
@@ -49,35 +58,44 @@ class History:
         return decisions
 
     def finish(self) -> list[Decision]:
-        """A last look, since up to 2% of the data may have come after the latest."""
-        return self._look_at(self.layout.names) if self.now != ALWAYS else []
+        """A last look, since some of the data may have come after the latest."""
+        return self._look_at(self.layout.names, only_news=True) if self.now != ALWAYS else []
 
     def status(self, events: EventCounts) -> Status:
         return build_status(self.layout, self.fold.tally, events, self.judge.standings, self.now, Freshness())
 
     def _run(self, rows: Array, limit: int) -> list[Decision]:
         decisions, position = [], 0
-        attention = np.zeros(len(self.layout.stages), bool)
+        attention = self._schedule["needs_attention"]
+        self.fold.state.signals["clock_limit"] = limit
         while position < len(rows):
-            arguments = (self.layout.tables, self.fold.state, self.judge.findings, self._held, attention)
+            arguments = (self.fold.state, self.judge.findings, self._schedule, self._depths)
             position = _fold_until_notable(*arguments, rows, position)
             self.fold.tidy()
             if position:
                 self.now = max(self.now, min(limit, int(rows["ts"][position - 1])))
             if len(stages := np.flatnonzero(attention)):
-                attention[stages] = False
+                attention[stages] = 0
                 decisions += self._look_at(sorted({self.layout.stages[s].shape.experiment for s in stages}))
         return decisions
 
-    def _look_at(self, names: list[str]) -> list[Decision]:
-        decisions = self.judge.look_at(names, self.fold.tally, self.now)
+    def _look_at(self, names: list[str], only_news: bool = False) -> list[Decision]:
+        judge, stages = self.judge, [stage for name in names for stage in self.layout.stages_of[name]]
+        judge.weigh(self.fold.tally, (stage.index for stage in stages if stage.shape.start <= self.now), self.now)
+        if suspects := judge.suspects(self.now):
+            for index, counts in take_census(self.fold, suspects, self.now).items():
+                shape = self.layout.stages[index].shape
+                judge.diagnoses[index] = diagnose(counts, shape.arms, shape.split, self.now)
+        decisions = judge.decide(
+            judge.with_news(self.now) if only_news else names, self.fold.tally, self.now, Freshness()
+        )
         for decision in decisions:
             standing = self.judge.standings[decision.experiment]
             standing.extend([decision])
-            stages = [stage.index for stage in self.layout.stages_of[decision.experiment]]
-            self._held[stages] = bool(standing.holds) and not standing.aborts
+            own = [stage.index for stage in self.layout.stages_of[decision.experiment]]
+            self._schedule["is_held"][own] = bool(standing.holds) and not standing.aborts
             if all(map(standing.is_off, self.layout.plan.experiments[decision.experiment].arms[1:])):
-                self.fold.state.pace["units_due"][stages] = self.fold.state.pace["events_due"][stages] = -1
+                self.fold.state.pace["units_due"][own] = self.fold.state.pace["events_due"][own] = NOT_DUE
         return decisions
 
 
@@ -97,23 +115,30 @@ def trusted_end(layout: Layout, rows: Array) -> int | None:
 
 
 @kernel
-def _fold_until_notable(
-    tables: Tables, state: State, findings: Findings, held: Array, attention: Array, rows: Array, position: int
-) -> int:
-    """Fold, and weigh each stage as it falls due, until one needs `attention` or memory must grow."""
+def _fold_until_notable(state: State, findings: Findings, schedule: Array, depths: Array, rows: Array, at: int) -> int:
+    """Fold, and weigh each stage as it falls due, until one needs attention or memory must grow."""
     signals, is_notable = state.signals[0], False
-    while position < len(rows) and not is_notable:
-        position = fold_rows(tables, state, rows, position)
+    while at < len(rows) and not is_notable:
+        at = fold_rows(state, rows, at)
         if needs_tidying(state) or signals.sums_spoiled:
             break
-        weigh_stages(tables, state.tally, state.tally.units, state.due_stages, signals.due_stages, findings)
+        for index in range(signals.due_stages):
+            pace, plan = state.pace[state.due_stages[index]], schedule[state.due_stages[index]]
+            is_full = pace.units >= plan.units_due or pace.events >= plan.events_due
+            depths[index] = WINDOWS if not is_full else TESTS if plan.looks % _LOOKS_PER_CHECK else EVERYTHING
+        findings.look[0].now = min(rows[at - 1].ts, signals.clock_limit)
+        weigh_stages(findings, state.tally, state.due_stages, depths, signals.due_stages)
         for index in range(signals.due_stages):
             stage = state.due_stages[index]
-            pace = state.pace[stage]
-            pace.units_due = pace.units + max(1, int(LOOK_GROWTH * pace.units))
-            pace.events_due = pace.events + max(1, int(LOOK_GROWTH * pace.events))
-            pace.due = 0
-            attention[stage] = findings.notable[stage] or held[stage]
-            is_notable |= attention[stage]
+            found, pace, plan = findings.stages[stage], state.pace[stage], schedule[stage]
+            if depths[index] != WINDOWS:
+                growth = _QUIET_LOOK_GROWTH if found.is_quiet else LOOK_GROWTH
+                plan.units_due = pace.units + max(1, int(growth * pace.units))
+                plan.events_due = pace.events + max(1, int(growth * pace.events))
+                plan.looks = 0 if found.is_quiet else plan.looks + 1
+            pace.units_due = min(plan.units_due, pace.units + _WINDOW_STEP)
+            pace.events_due, pace.due = min(plan.events_due, pace.events + _WINDOW_STEP), 0
+            plan.needs_attention = found.signature != found.decided or (plan.is_held and depths[index] == EVERYTHING)
+            is_notable |= plan.needs_attention != 0
         signals.due_stages = 0
-    return position
+    return at

@@ -1,77 +1,45 @@
-"""Always-valid intervals for the ratio of two means: the ratios that neither one-sided test rejects."""
+"""Always-valid intervals for the ratio of two levels: the ratios that neither one-sided test rejects."""
 
-from typing import NamedTuple
+import math
 
-import numpy as np
-from scipy.special import logsumexp
+from monitor.compiled import Array, inner, kernel, record_type
+from monitor.levels import Level, can_compare, gap_variance, level_of, log_beyond
+from monitor.scores import BET_LOG_WEIGHTS, BET_SIZES
+from monitor.tables import CONTROL, STRATA, Tables
+from monitor.tally import Tally
 
-from monitor.compiled import Array
-from monitor.harm import BET_LOG_WEIGHTS, BET_SIZES
-
-MIN_UNITS = 30  # per arm, since the variances are estimated
-_OUTWARD_STEPS = 1.5 ** np.arange(2, 14)  # in standard errors
+ESTIMATE = record_type("stage reading arm", "log_bar level control low high")  # the first four are given
+_OUTWARD_STEPS = 12
 _HALVINGS = 12
 
 
-class Arms(NamedTuple):
-    """One side of many comparisons."""
-
-    units: Array
-    mean: Array
-    squares: Array  # around the mean
-
-
-def ratio_intervals(control: Arms, treated: Arms, alpha: Array) -> tuple[Array, Array]:
-    """The lower and upper ends, or NaN where the data cannot bound the ratio yet."""
-    known = (np.minimum(control.units, treated.units) >= MIN_UNITS) & (control.mean > 0) & (treated.mean >= 0)
-    low, high = np.full((2, len(known)), np.nan)
-    if known.any():
-        pair = [Arms(*(values[known] for values in arms)) for arms in (control, treated)]
-        with np.errstate(all="ignore"):
-            low[known], high[known] = (_end(pair[0], pair[1], -np.log(alpha[known]), side) for side in (-1, 1))
-    return np.where(np.isnan(high), np.nan, np.nan_to_num(low)), high
+@kernel
+def fill_estimates(tables: Tables, tally: Tally, estimates: Array) -> None:
+    """What cannot be known yet is NaN, as is an interval whose `log_bar` is."""
+    for each in estimates:
+        stage, reading, everyone = tables.stages[each.stage], tables.readings[each.reading], (1 << STRATA) - 1
+        control = level_of(tally, stage, reading, CONTROL, everyone)
+        treated = level_of(tally, stage, reading, each.arm, everyone) if each.arm else control
+        each.control, each.level, each.low, each.high = control.mean, treated.mean, math.nan, math.nan
+        if each.arm and each.log_bar > 0 and can_compare(control, treated) and control.mean > 0:
+            each.high, low = _end(control, treated, each.log_bar, 1.0), _end(control, treated, each.log_bar, -1.0)
+            each.low = low if low >= 0 else 0.0
 
 
-def _end(control: Arms, treated: Arms, log_bar: Array, side: int) -> Array:
+@inner
+def _end(control: Level, treated: Level, log_bar: float, side: float) -> float:
     """Step away from the estimate to the first rejected ratio, then halve the gap."""
-    estimate = treated.mean / control.mean
-    spread = np.sqrt(_variance(control, treated, np.maximum(estimate, 0.1))) / control.mean
-    spread = np.maximum(spread, 1e-12)
-    kept, rejected = estimate, np.full_like(estimate, np.nan)
-    for step in _OUTWARD_STEPS:
-        ratio = np.maximum(0, estimate + side * step * spread)
-        searching, rejects = np.isnan(rejected), _log_evidence(control, treated, ratio, side) >= log_bar
-        kept, rejected = np.where(searching & ~rejects, ratio, kept), np.where(searching & rejects, ratio, rejected)
-        if not np.isnan(rejected).any():
-            break
-    for _ in range(_HALVINGS):
-        ratio = (kept + rejected) / 2
-        rejects = _log_evidence(control, treated, ratio, side) >= log_bar
-        kept, rejected = np.where(rejects, kept, ratio), np.where(rejects, ratio, rejected)
+    kept = estimate = treated.mean / control.mean
+    rejected, step = math.nan, 1.5 * max(math.sqrt(gap_variance(control, treated, max(estimate, 0.1))), 1e-12)
+    outward = halvings = 0
+    while outward < _OUTWARD_STEPS and halvings < _HALVINGS:
+        if math.isnan(rejected):
+            step, outward = 1.5 * step, outward + 1
+            ratio = max(0.0, estimate + side * step / control.mean)
+        else:
+            ratio, halvings = (kept + rejected) / 2, halvings + 1
+        if log_beyond(control, treated, ratio, -side, 1.0, BET_SIZES, BET_LOG_WEIGHTS) >= log_bar:
+            rejected, outward = ratio, 0
+        else:
+            kept = ratio
     return rejected
-
-
-def _shrink(control: Arms, treated: Arms, ratio: Array) -> Array:
-    """What turns the pooled mean into the control's, if `ratio` is the truth."""
-    shrink: Array = (control.units + treated.units) / (control.units + ratio * treated.units)
-    return shrink
-
-
-def _variance(control: Arms, treated: Arms, ratio: Array) -> Array:
-    """Of treated - ratio * control: the observed one, or the one that `ratio` implies if that is larger."""
-    n0, n1 = control.units, treated.units
-    observed = treated.squares / (n1 - 1) / n1 + ratio**2 * control.squares / (n0 - 1) / n0
-    between = (treated.mean - control.mean) ** 2 * n0 * n1 / (n0 + n1)
-    pooled = (control.squares + treated.squares + between) / (n0 + n1 - 1)
-    variance: Array = np.maximum(observed, _shrink(control, treated, ratio) * pooled * (ratio / n1 + ratio**2 / n0))
-    return variance
-
-
-def _log_evidence(control: Arms, treated: Arms, ratio: Array, side: int) -> Array:
-    """That the true ratio is below (side 1) or above (side -1) `ratio`."""
-    pooled_mean = (control.units * control.mean + treated.units * treated.mean) / (control.units + treated.units)
-    effects = np.outer(BET_SIZES, _shrink(control, treated, ratio) * pooled_mean)
-    gap = side * (ratio * control.mean - treated.mean)
-    log_bets = (effects * gap - effects**2 / 2) / _variance(control, treated, ratio)
-    evidence: Array = logsumexp(log_bets + BET_LOG_WEIGHTS[:, None], axis=0)
-    return evidence

@@ -4,14 +4,18 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from monitor.census import Diagnosis
 from monitor.compiled import Array
 from monitor.decide import completion_time, decide
 from monitor.decisions import Decision, Standing
 from monitor.evidence import Freshness, gather
-from monitor.findings import empty_findings, weigh_stages
+from monitor.findings import empty_findings
 from monitor.layout import Layout
-from monitor.quantities import ALWAYS
+from monitor.quantities import ALWAYS, SECOND
 from monitor.tally import Tally
+from monitor.weighing import EVERYTHING, weigh_stages
+
+IN_FLIGHT = 3 * SECOND  # how long a live event may take to be counted without looking lost
 
 
 class Judge:
@@ -21,6 +25,7 @@ class Judge:
         self.layout = layout
         self.standings = {name: Standing() for name in layout.names}
         self.findings = empty_findings(layout)
+        self.diagnoses: dict[int, Diagnosis | None] = {}  # by stage; the caller fills it in for the `suspects`
         # Times at which an experiment changes without any evidence: stage starts and completions.
         milestones = {(stage.shape.start, stage.shape.experiment) for stage in layout.stages}
         for name, experiment in layout.plan.experiments.items():
@@ -30,35 +35,54 @@ class Judge:
         self._first_stages = {stages[0].index for stages in layout.stages_of.values()}
 
     def look(self, tally: Tally, earlier_units: Array, now: int, freshness: Freshness) -> list[Decision]:
-        """Judge every experiment."""
-        self._weigh(tally, earlier_units, range(len(self.layout.stages)))
-        if freshness.state == "stale":
-            names = set(self.layout.names)
+        """Judge every experiment on live data. `earlier_units` are as they stood IN_FLIGHT ago."""
+        found = self.findings
+        if freshness.comparable:
+            found.earlier_units[:] = earlier_units
+            self.weigh(tally, np.flatnonzero(self.layout.tables.stages["start"] <= now), now, IN_FLIGHT)
         else:
-            names = {self.layout.stages[stage].shape.experiment for stage in np.flatnonzero(self.findings.notable)}
-            names |= {name for name, standing in self.standings.items() if standing.holds}
-            names |= {name for time, name in self.milestones if time <= now and self._awaits_milestone(name, now)}
-        return self._decide(sorted(names), tally, now, freshness)
+            found.harms["first_seen"] = found.late_harms["first_seen"] = found.stages["first_seen"] = 0
+        names = sorted(self.layout.names) if freshness.state == "stale" else self.with_news(now)
+        return self.decide(names, tally, now, freshness)
 
-    def look_at(self, names: list[str], tally: Tally, now: int) -> list[Decision]:
-        """Judge some experiments on complete data, as a file is."""
-        self._weigh(tally, tally.units, (stage.index for name in names for stage in self.layout.stages_of[name]))
-        return self._decide(names, tally, now, Freshness())
+    def with_news(self, now: int) -> list[str]:
+        """The experiments for which `decide` may have something to say."""
+        changed = np.flatnonzero(self.findings.stages["signature"] != self.findings.stages["decided"])
+        names = {self.layout.stages[stage].shape.experiment for stage in changed}
+        names |= {name for name, standing in self.standings.items() if standing.holds and not standing.aborts}
+        names |= {name for time, name in self.milestones if time <= now and self._awaits_milestone(name, now)}
+        return sorted(names)
+
+    def weigh(self, tally: Tally, stages: Iterable[int], now: int, patience: int = 0) -> None:
+        indices = np.fromiter(stages, np.int64)
+        self.findings.look[0] = (now, patience)
+        weigh_stages(self.findings, tally, indices, np.full(len(indices), EVERYTHING), len(indices))
+
+    def suspects(self, now: int) -> list[int]:
+        """The stages in which a sample ratio mismatch may be about to be called."""
+        found, stages = self.findings.stages, self.layout.tables.stages
+        is_off = np.maximum(found["log_exact"], found["log_recent"]) >= stages["mismatch_bar"]
+        suspects = []
+        for stage in np.flatnonzero(is_off & (now < stages["end"])).tolist():
+            standing = self.standings[self.layout.stages[stage].shape.experiment]
+            if not standing.aborts and ("srm", None, None) not in standing.holds:
+                suspects.append(stage)
+        return suspects
+
+    def decide(self, names: list[str], tally: Tally, now: int, freshness: Freshness) -> list[Decision]:
+        decisions, found = [], self.findings.stages
+        for name in names:
+            stage = self.layout.stage_at(name, now)
+            evidence = gather(self.layout, stage, tally, self.findings, self.diagnoses.get(stage.index), freshness)
+            decisions += (own := decide(name, self.layout.plan.experiments[name], self.standings[name], evidence, now))
+            if not own and freshness.comparable:
+                begun = slice(self.layout.stages_of[name][0].index, stage.index + 1)
+                found["decided"][begun] = found["signature"][begun]
+        return decisions
 
     def _awaits_milestone(self, name: str, now: int) -> bool:
         standing, stage = self.standings[name], self.layout.stage_at(name, now)
         if standing.aborts or standing.completed_stage == stage.number:
             return False
         is_unannounced = stage.number > standing.announced_stage and stage.index not in self._first_stages
-        return is_unannounced or not stage.tests
-
-    def _weigh(self, tally: Tally, earlier_units: Array, stages: Iterable[int]) -> None:
-        indices = np.fromiter(stages, np.int64)
-        weigh_stages(self.layout.tables, tally, earlier_units, indices, len(indices), self.findings)
-
-    def _decide(self, names: list[str], tally: Tally, now: int, freshness: Freshness) -> list[Decision]:
-        decisions = []
-        for name in names:
-            evidence = gather(self.layout, name, tally, self.findings, now, freshness)
-            decisions += decide(name, self.layout.plan.experiments[name], self.standings[name], evidence, now)
-        return decisions
+        return is_unannounced or not self.layout.plan.experiments[name].treatments(stage.number)

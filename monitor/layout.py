@@ -1,47 +1,25 @@
-"""A plan flattened into the tables that compiled code reads.
-
-A *cell* is the units of one arm in one stratum of one stage. A *slot* is a column of per-unit totals;
-each experiment has its own use for the columns. A *test* is one guardrail of one treatment in one stage.
-"""
+"""A plan flattened into the tables that compiled code reads, with the names that people read."""
 
 import hashlib
 import math
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from functools import cache
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
+from monitor import tables as shapes
+from monitor.catalogue import Catalogue
+from monitor.columns import Columns, Rows
 from monitor.compiled import Array
 from monitor.keys import find, key_of, table_size
-from monitor.plan import Experiment, Plan
-from monitor.quantities import micros
-
-CONVERSION, COUNT, SUM = range(3)
-KINDS = {"conversion": CONVERSION, "count": COUNT, "sum": SUM}
-NEW, RETURNING, SETTLING = range(3)
-STRATA = 3
-
-
-def _table(integers: str, floats: str = "") -> np.dtype[np.void]:
-    return np.dtype([(name, "i8") for name in integers.split()] + [(name, "f8") for name in floats.split()])
-
-
-SUBJECT = _table("key experiment event")  # one of the last two is -1
-EXPERIMENT = _table("first_stage stages")
-STAGE = _table("start settled end first_cell arms strata first_test tests", "harm_bar mismatch_bar")
-CELL = _table("end stage experiment arm stratum variant", "weight")
-TEST = _table("arm slot kind", "side")
-
-
-class Tables(NamedTuple):
-    subjects: Array
-    experiments: Array
-    stages: Array
-    cells: Array
-    tests: Array
-    slots: Array  # [experiment, event, kind] -> slot, or -1
-    histogram_rows: Array  # [cell, slot] -> row of the histograms, or -1
+from monitor.measures import COUNT
+from monitor.plan import Experiment, Guardrail, Plan
+from monitor.quantities import SECOND, micros
+from monitor.tables import CAP_ABORTS, CAP_HOLDS, GUARDRAIL, INVARIANT, NO_CAP, STRATA, UNCONTROLLED, Tables
 
 
 class StageShape(msgspec.Struct, frozen=True):
@@ -51,7 +29,13 @@ class StageShape(msgspec.Struct, frozen=True):
     start: int
     split: dict[str, float]
     arms: list[str]
-    measures: list[tuple[str, str]]  # the kind and event of each slot
+    measures: list[str]  # of each slot
+
+
+class TestView(NamedTuple):
+    role: int
+    variant: str
+    metric: str
 
 
 @dataclass(frozen=True)
@@ -62,7 +46,7 @@ class StageView:
     number: int  # its place in the plan's ramp
     shape: StageShape
     cells: Array  # [stratum, arm]
-    tests: dict[int, tuple[str, str]]  # test -> variant, metric
+    tests: dict[int, TestView]
 
 
 class Layout:
@@ -70,89 +54,159 @@ class Layout:
         self.plan = plan
         self.names = list(plan.experiments)
         self.index_of = {name: index for index, name in enumerate(self.names)}
+        self.catalogue = catalogue = Catalogue(plan)
         self.stages: list[StageView] = []
         self.stages_of: dict[str, list[StageView]] = {name: [] for name in self.names}
-        self.slot_of: dict[str, dict[str, int]] = {}
-        self._events = list(dict.fromkeys(metric.event for metric in plan.metrics.values()))
-        self._stage_rows: list[tuple[float, ...]] = []
-        self._cell_rows: list[tuple[float, ...]] = []
-        self._test_rows: list[tuple[int, ...]] = []
+        self.reading_of: dict[str, dict[str, int]] = {}
+        # How much of each kind a tally needs. The first rows of values are for the plan as a whole.
+        self.bins = self.window_rows = 0
+        self.value_rows = len(catalogue.tracked_tails)
+        self._rows: dict[str, Rows] = defaultdict(list)
 
-        slots = np.full((len(self.names), len(self._events), len(KINDS)), -1, np.int8)
-        event_index = {event: index for index, event in enumerate(self._events)}
-        experiment_rows = []
-        for index, (name, experiment) in enumerate(plan.experiments.items()):
-            metrics = {each: plan.metrics[each] for each in plan.metrics_of(experiment)}
-            measures = sorted({(str(metric.kind), metric.event) for metric in metrics.values()})
-            self.slot_of[name] = {each: measures.index((m.kind, m.event)) for each, m in metrics.items()}
-            for slot, (kind, event) in enumerate(measures):
-                slots[index, event_index[event], KINDS[kind]] = slot
-            first_stage = len(self.stages)
-            self._add_stages(index, experiment, measures)
-            experiment_rows.append((first_stage, len(self.stages) - first_stage))
+        blocks = cache(self._add_block)
+        used = []
+        for name, each in plan.experiments.items():
+            metrics = (tuple(plan.metrics_of(each)), tuple(each.guardrails), tuple(each.invariants))
+            used.append(block := blocks(*metrics, bool(plan.history) and not each.is_adopted))
+            self.reading_of[name], first_stage = block.plain, len(self.stages)
+            self._add_stages(name, each, block)
+            stages, limits = (first_stage, len(self.stages) - first_stage), (each.twyman, each.degradation)
+            self._rows["experiments"].append((*stages, *block.extents, each.contamination, *limits))
 
-        self.width = max(1, int(slots.max(initial=0)) + 1)
+        self.width = max(1, *(len(block.slots) for block in used))
+        self.pair_width = max(len(block.columns.pair_rows()) for block in used)
+        slots = np.zeros((len(used), self.width), shapes.SLOT)
+        for row, block in zip(slots, used, strict=True):
+            row[: len(block.slots)] = block.slots
+        count, period = plan.exclude.rate or (0, plan.lateness)
         self.tables = Tables(
-            self._subjects(),
-            np.array(experiment_rows, EXPERIMENT),
-            np.array(self._stage_rows, STAGE),
-            np.array(self._cell_rows, CELL),
-            np.array(self._test_rows, TEST),
-            slots,
-            self._histogram_rows(),
+            rules=np.array([(micros(plan.history), count, micros(period), micros(plan.lateness))], shapes.RULES),
+            subjects=self._subjects(),
+            slot_of=np.array([block.slot_of for block in used], np.int16),
+            slots=slots,
+            window_row_of=np.array([block.window_row_of for block in used], np.int16),
+            followed=np.array(self._rows["followed"], np.int64).ravel(),
+            **catalogue.tables(),
+            **{
+                table: np.array(self._rows[table], getattr(shapes, table[:-1].upper()))
+                for table in ("experiments", "pairs", "readings", "stages", "cells", "tests")
+            },
         )
+        self.exposure_subjects = self.tables.subjects["key"][self.tables.subjects["experiment"] >= 0]
         self.shapes = [stage.shape for stage in self.stages]
-        meaning = msgspec.json.encode(self.shapes) + self.tables.histogram_rows.tobytes()
-        self.fingerprint = hashlib.sha256(meaning + self.tables.stages["settled"].tobytes()).hexdigest()[:16]
+        self.history_seconds = micros(plan.history) // SECOND
+        meaning = [getattr(self.tables, field.name).tobytes() for field in fields(Tables)]
+        self.fingerprint = hashlib.sha256(b"".join([msgspec.json.encode(self.shapes), *meaning])).hexdigest()[:16]
 
     def stage_at(self, name: str, now: int) -> StageView:
         stages = self.stages_of[name]
         return next((stage for stage in reversed(stages) if stage.shape.start <= now), stages[0])
 
-    def _add_stages(self, index: int, experiment: Experiment, measures: list[tuple[str, str]]) -> None:
-        name, arms = self.names[index], experiment.arms
-        variants = [key_of(arm) for arm in arms]
-        planned = range(experiment.start_stage, len(experiment.ramp))
-        comparisons = sum(len(experiment.treatments(number)) for number in planned)
-        harm_bar = math.log(max(1, comparisons * len(experiment.guardrails)) / experiment.alpha)
-        mismatch_bar = math.log(len(planned) / experiment.srm_alpha)
+    def _add_block(
+        self, followed: tuple[str, ...], guardrails: tuple[str, ...], invariants: tuple[str, ...], has_priors: bool
+    ) -> "_Block":
+        catalogue, rows = self.catalogue, self._rows
+        columns = Columns(catalogue, list(followed), list(guardrails), list(invariants), has_priors)
+        first_reading, first_pair, first_series = (len(rows[table]) for table in ("readings", "pairs", "followed"))
+        rows["readings"] += columns.reading_rows()
+        rows["pairs"] += columns.pair_rows()
+        rows["followed"] += [(catalogue.series[each],) for each in columns.window_row_of]
+        ranges = (first_pair, len(rows["pairs"]), first_series, len(rows["followed"]))
+        reading = {each: first_reading + index for index, each in enumerate(columns.readings)}
+        slot_of = {measure: slot for slot, measure in enumerate(columns.measures)}
 
+        def test_fields(name: str) -> tuple[int, ...]:
+            recipe, metric = catalogue.recipes[name], self.plan.metrics[name]
+            capping = CAP_ABORTS if recipe.tested.y or metric.cap == "auto" else CAP_HOLDS
+            if recipe.tested not in columns.histograms or isinstance(metric.cap, float):
+                capping = NO_CAP
+            x, is_alone = recipe.tested.x, not recipe.tested.y
+            windows = (columns.window_row_of[s] if s and name in guardrails else -1 for s in recipe[2:])
+            kinds = (x.is_binary and is_alone, x.kind == COUNT)
+            return (reading[recipe.tested], reading[recipe.plain], capping, *kinds, *windows)
+
+        return _Block(
+            columns=columns,
+            measure_names=[measure.name for measure in columns.measures],
+            slots=np.array(columns.slot_rows(), shapes.SLOT),
+            slot_of=[slot_of.get(measure, -1) for measure in catalogue.measures],
+            window_row_of=[columns.window_row_of.get(series, -1) for series in catalogue.series],
+            extents=(len(columns.measures), *ranges, columns.window_rows),
+            plain={name: reading[catalogue.recipes[name].plain] for name in followed},
+            test_fields={name: test_fields(name) for name in guardrails + invariants},
+        )
+
+    def _add_stages(self, name: str, experiment: Experiment, block: "_Block") -> None:
+        index, arms, rows = self.index_of[name], experiment.arms, self._rows
+        variants, bars = [key_of(arm) for arm in arms], _bars(experiment)
         for number, (start, end) in experiment.schedule().items():
-            first = not self.stages_of[name]
-            strata, settled = (1, start) if first else (STRATA, start + micros(experiment.settle))
+            strata, settled = (STRATA, start + micros(experiment.settle)) if self.stages_of[name] else (1, start)
             split = {arm: weight for arm, weight in experiment.ramp[number].split.items() if weight}
-            first_cell, first_test = len(self._cell_rows), len(self._test_rows)
-            self._cell_rows += [
-                (end, len(self.stages), index, arm, stratum, variants[arm], split.get(arms[arm], 0))
-                for stratum in range(strata)
-                for arm in range(len(arms))
-            ]
+            first_cell, first_test = len(rows["cells"]), len(rows["tests"])
+            for stratum in range(strata):
+                for arm, variant in enumerate(variants):
+                    place, weight = (len(self.stages), index, arm, stratum), split.get(arms[arm], 0)
+                    rows["cells"].append((end, *place, variant, self.bins, self.window_rows, weight))
+                    self.bins += block.columns.bins
+                    self.window_rows += block.columns.window_rows
             tests = {}
-            for variant in experiment.treatments(number):
-                for guardrail in experiment.guardrails:
-                    metric, slot = self.plan.metrics[guardrail], self.slot_of[name][guardrail]
-                    tests[len(self._test_rows)] = (variant, guardrail)
-                    side = 1 if metric.better == "lower" else -1
-                    self._test_rows.append((arms.index(variant), slot, KINDS[metric.kind], side))
-            extent = (first_cell, len(arms), strata, first_test, len(tests))
-            self._stage_rows.append((start, settled, end, *extent, harm_bar, mismatch_bar))
-            cells = np.arange(first_cell, len(self._cell_rows)).reshape(strata, len(arms))
-            shape = StageShape(name, start, split, arms, measures)
+            for test, side, guardrail in self._tests(experiment, number):
+                tests[len(rows["tests"])] = test
+                # Below the median, a quantile's tail is its small values, and more of them lower it.
+                tested_side = -side if (self.plan.metrics[test.metric].q or 1) < 0.5 else side
+                limits = (guardrail.tolerance, math.nan if guardrail.limit is None else guardrail.limit)
+                what = (test.role, arms.index(test.variant), *block.test_fields[test.metric])
+                rows["tests"].append((*what, side, tested_side, *limits))
+            extent = (first_cell, len(arms), strata, first_test, len(tests), self.value_rows)
+            rows["stages"].append((index, start, settled, end, *extent, *bars))
+            self.value_rows += len(arms) * len(block.columns.tails)
+            cells = np.arange(first_cell, len(rows["cells"])).reshape(strata, len(arms))
+            shape = StageShape(name, start, split, arms, block.measure_names)
             self.stages.append(StageView(len(self.stages), number, shape, cells, tests))
             self.stages_of[name].append(self.stages[-1])
 
+    def _tests(self, experiment: Experiment, number: int) -> Iterator[tuple[TestView, int, Guardrail]]:
+        compared = experiment.treatments(number)
+        for variant in filter(experiment.ramp[number].split.get, experiment.arms[1:]):
+            for metric, guardrail in experiment.guardrails.items():
+                role = GUARDRAIL if compared else UNCONTROLLED
+                yield TestView(role, variant, metric), self.plan.metrics[metric].side, guardrail
+            for metric in experiment.invariants if compared else []:
+                yield from ((TestView(INVARIANT, variant, metric), side, Guardrail()) for side in (-1, 1))
+
     def _subjects(self) -> Array:
         entries = [(~key_of(name), index, -1) for index, name in enumerate(self.names)]
-        entries += [(key_of(event), -1, index) for index, event in enumerate(self._events)]
-        table = np.zeros(table_size(2 * len(entries)), SUBJECT)
-        table["experiment"] = table["event"] = -1
+        entries += [(key_of(each.subject), -1, index) for index, each in enumerate(self.catalogue.selectors)]
+        table = np.zeros(table_size(2 * len(entries)), shapes.SUBJECT)
+        table["experiment"] = table["selector"] = -1
         for entry in entries:
             table[find(table, entry[0])] = entry
         return table
 
-    def _histogram_rows(self) -> Array:
-        needed = np.zeros((len(self._cell_rows), self.width), bool)
-        for stage in self.stages:
-            slots = {self._test_rows[test][1] for test in stage.tests if self._test_rows[test][2] != CONVERSION}
-            needed[stage.cells.flat[0] : stage.cells.flat[-1] + 1, list(slots)] = True
-        return np.where(needed, needed.cumsum().reshape(needed.shape) - 1, -1).astype(np.int32)
+
+class _Block(NamedTuple):
+    """The rows that experiments with the same metrics have in common."""
+
+    columns: Columns
+    measure_names: list[str]
+    slots: Array
+    slot_of: list[int]
+    window_row_of: list[int]
+    extents: tuple[int, ...]
+    plain: dict[str, int]
+    test_fields: dict[str, tuple[int, ...]]
+
+
+def _bars(experiment: Experiment) -> tuple[float, float, float]:
+    """The log evidence needed to abort, to call a mismatch, and for each other check."""
+    planned = range(experiment.start_stage, len(experiment.ramp))
+    comparisons = sum(len(experiment.treatments(number)) for number in planned)
+    treated = sum(bool(experiment.ramp[number].split.get(arm)) for number in planned for arm in experiment.arms[1:])
+    limits = sum(each.limit is not None for each in experiment.guardrails.values())
+    aborting = comparisons * len(experiment.guardrails) + treated * limits
+    checking = 2 * comparisons * (len(experiment.guardrails) + len(experiment.invariants))
+    return (
+        math.log(max(1, aborting) / experiment.alpha),
+        math.log(len(planned) / experiment.srm_alpha),
+        math.log(max(1, checking) / experiment.srm_alpha),
+    )

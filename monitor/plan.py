@@ -1,12 +1,12 @@
 """What a plan may say, and the rules that span several of its keys."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from datetime import timedelta
-from difflib import get_close_matches
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, HttpUrl, model_validator
+from pydantic import BeforeValidator, Field, HttpUrl, model_validator
 
+from monitor.metrics import PER_UNIT_KINDS, Metric, Where
 from monitor.quantities import (
     ALWAYS,
     NEVER,
@@ -14,58 +14,22 @@ from monitor.quantities import (
     ErrorRate,
     Fraction,
     Instant,
+    Rate,
+    Share,
     TrafficPercent,
     micros,
 )
+from monitor.section import Name, Place, Section, suggest
 
-EXPOSURE = "exposure"
 MAX_METRICS_PER_EXPERIMENT = 64
+MAX_SEGMENTS = 4
 
-Name = Annotated[str, Field(min_length=1, max_length=200)]
 Action = Literal["abort", "hold", "resume", "advance", "complete", "warn"]
-Place = tuple[str | int, ...]
-
-
-class Contradictions(ValueError):
-    """Problems between keys, each with its place below the model that raised it."""
-
-    def __init__(self, problems: list[tuple[Place, str]]) -> None:
-        super().__init__("; ".join(message for _, message in problems))
-        self.problems = problems
-
-
-def suggest(word: str, choices: Iterable[str]) -> str:
-    by_lower_case = {choice.lower(): choice for choice in choices}
-    if close := get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.7):
-        return f"did you mean {by_lower_case[close[0]]!r}?"
-    return f"choose from: {', '.join(by_lower_case.values())}" if by_lower_case else "none is defined"
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    def contradictions(self) -> Iterator[tuple[Place, str]]:
-        return iter(())
-
-    @model_validator(mode="after")
-    def _refuse_contradictions(self) -> Self:
-        if problems := list(self.contradictions()):
-            raise Contradictions(problems)
-        return self
-
-
-class Metric(Section):
-    kind: Literal["conversion", "count", "sum"]
-    event: Name
-    better: Literal["higher", "lower"] = "higher"
-
-    def contradictions(self) -> Iterator[tuple[Place, str]]:
-        if self.event == EXPOSURE:
-            yield ("event",), "exposures enrol units and cannot be a metric; name another event"
 
 
 class Guardrail(Section):
     tolerance: Fraction = 0.0
+    limit: Share | None = None
 
 
 class Stage(Section):
@@ -82,15 +46,25 @@ class Stage(Section):
             yield ("split",), f"adds up to {total:g}; a split is in percent of traffic, above 0 and up to 100"
 
 
-class Experiment(Section):
+class Defaults(Section):
+    """What an experiment may say, and a plan may say for all of them."""
+
     control: Name = "control"
     alpha: ErrorRate = 0.05
     srm_alpha: ErrorRate = 0.001
     on_srm: Literal["hold", "abort"] = "hold"
     guardrails: dict[Name, Annotated[Guardrail, BeforeValidator(lambda given: given or {})]] = {}
+    invariants: list[Name] = []
     metrics: list[Name] | None = None
-    ramp: list[Stage] = Field(min_length=1)
+    gate: Literal["proof", "soak"] = "proof"
     settle: Duration = timedelta(seconds=60)
+    contamination: Annotated[Fraction, Field(gt=0, le=1)] = 0.01
+    twyman: Annotated[Fraction, Field(gt=0)] = 1.0
+    degradation: Annotated[Fraction, Field(gt=0)] = 1.0
+
+
+class Experiment(Defaults):
+    ramp: list[Stage] = Field(min_length=1)
     since: Instant | None = None
     start_stage: int = Field(default=0, ge=0)
 
@@ -98,6 +72,11 @@ class Experiment(Section):
     def arms(self) -> list[str]:
         """Every variant of the ramp, the control first."""
         return list(dict.fromkeys([self.control, *(arm for stage in self.ramp for arm in stage.split)]))
+
+    @property
+    def is_adopted(self) -> bool:
+        """It ran before it was watched, so what its units did earlier may be treated history."""
+        return self.since is not None or self.start_stage > 0
 
     def treatments(self, stage: int) -> list[str]:
         """The arms that this stage can compare with its control."""
@@ -123,6 +102,9 @@ class Experiment(Section):
             yield ("ramp",), "no stage gives traffic to both the control and a treatment, so nothing is compared"
         if self.start_stage >= len(self.ramp):
             yield ("start_stage",), f"stages count from 0, so the last is {len(self.ramp) - 1}"
+        for index, metric in enumerate(self.invariants):
+            if metric in self.guardrails:
+                yield ("invariants", index), f"{metric!r} is a guardrail too; keep it in one of the two"
         latest = None
         for number, stage in enumerate(self.ramp):
             if stage.at and latest and stage.at <= latest:
@@ -147,26 +129,77 @@ class Receiver(Section):
             yield ("secret_env",), "takes the name of an environment variable, not the secret itself"
 
 
+class Exclusion(Section):
+    where: Where = {}
+    rate: Rate | None = None
+
+
 class Plan(Section):
     metrics: dict[Name, Metric] = {}
+    defaults: Defaults = Defaults()
     experiments: dict[Name, Experiment] = Field(min_length=1)
     receivers: dict[Name, Receiver] = {}
+    segments: list[Name] = Field(default=[], max_length=MAX_SEGMENTS)
+    exclude: Exclusion = Exclusion()
     lateness: Duration = timedelta(minutes=10)
+    history: Duration = timedelta(days=14)
     stale_after: Duration = timedelta(minutes=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_defaults(cls, given: Any) -> Any:
+        try:
+            Defaults.model_validate(shared := given["defaults"])
+            experiments = {name: _with_defaults(own, shared) for name, own in given["experiments"].items()}
+        except (AttributeError, KeyError, TypeError, ValueError):
+            return given  # validation reports it, once and in its place
+        return given | {"experiments": experiments}
 
     def metrics_of(self, experiment: Experiment) -> list[str]:
         if experiment.metrics is None:
             return list(self.metrics)
-        return list(dict.fromkeys([*experiment.guardrails, *experiment.metrics]))
+        named = [*experiment.guardrails, *experiment.invariants, *experiment.metrics]
+        parts = [part for name in named if name in self.metrics for part in self.metrics[name].parts]
+        return list(dict.fromkeys(named + parts))
 
     def contradictions(self) -> Iterator[tuple[Place, str]]:
+        for place, metric in self._references():
+            if metric not in self.metrics:
+                yield place, f"{metric!r} is not under `metrics`; {suggest(metric, self.metrics)}"
+            elif place[0] == "metrics" and self.metrics[metric].kind not in PER_UNIT_KINDS:
+                yield place, f"a part must be a conversion, count or sum, and {metric!r} is not"
+            elif place[0] == "metrics" and self.metrics[metric].cap == "auto":
+                yield place, f"a part needs a fixed cap or none, and {metric!r} has `cap: auto`"
         for name, experiment in self.experiments.items():
-            named: list[tuple[Place, str]] = [(("guardrails", each), each) for each in experiment.guardrails]
-            named += [(("metrics", index), each) for index, each in enumerate(experiment.metrics or [])]
-            for place, metric in named:
-                if metric not in self.metrics:
-                    problem = f"{metric!r} is not under `metrics`; {suggest(metric, self.metrics)}"
-                    yield ("experiments", name, *place), problem
             if (count := len(self.metrics_of(experiment))) > MAX_METRICS_PER_EXPERIMENT:
                 problem = f"follows {count} metrics and the limit is {MAX_METRICS_PER_EXPERIMENT}"
                 yield ("experiments", name), f"{problem}; list the ones it needs under its own `metrics` key"
+
+    def _references(self) -> Iterator[tuple[Place, str]]:
+        """Every use of a metric's name. One that comes from the defaults is listed there only."""
+        for name, metric in self.metrics.items():
+            yield from ((("metrics", name, "parts", part), part) for part in metric.parts)
+        shared = dict(_named_metrics(self.defaults))
+        yield from ((("defaults", *place), metric) for place, metric in shared.items())
+        for name, experiment in self.experiments.items():
+            own = ((place, each) for place, each in _named_metrics(experiment) if each not in shared.values())
+            yield from ((("experiments", name, *place), each) for place, each in own)
+
+
+def _named_metrics(settings: Defaults) -> Iterator[tuple[Place, str]]:
+    yield from ((("guardrails", each), each) for each in settings.guardrails)
+    for key, names in (("invariants", settings.invariants), ("metrics", settings.metrics or [])):
+        yield from (((key, index), each) for index, each in enumerate(names))
+
+
+def _with_defaults(own: dict[str, Any], shared: dict[str, Any]) -> dict[str, Any]:
+    """Guardrails merge key by key, and `off` drops a shared one. Any other key replaces the default."""
+    guardrails = dict(shared.get("guardrails", {}))
+    for metric, settings in own.get("guardrails", {}).items():
+        if metric in guardrails and settings == "off":
+            del guardrails[metric]
+        elif isinstance(settings or {}, dict):
+            guardrails[metric] = (guardrails.get(metric) or {}) | (settings or {})
+        else:
+            guardrails[metric] = settings
+    return shared | own | {"guardrails": guardrails}

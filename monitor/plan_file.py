@@ -7,7 +7,8 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from monitor.plan import Contradictions, Place, Plan, suggest
+from monitor.plan import Plan
+from monitor.section import Contradictions, Place, suggest
 
 MAX_VALUES = 1_000_000  # after aliases are expanded
 MAX_DEPTH = 20
@@ -98,7 +99,7 @@ def _problems(errors: list[ErrorDetails]) -> Iterator[tuple[Place, str]]:
         elif cause and isinstance(cause, ValueError):
             yield place, str(cause)
         elif error["type"] == "extra_forbidden":
-            yield place, f"unknown key; {suggest(str(place[-1]), _type_at(place[:-1]).model_fields)}"
+            yield place, f"unknown key; {suggest(str(place[-1]), _keys_of(_type_at(place[:-1])))}"
         elif error["type"] == "literal_error":
             yield place, f"{given!r} is not allowed; {suggest(str(given), get_args(_type_at(place)))}"
         elif error["type"] == "missing":
@@ -110,6 +111,8 @@ def _problems(errors: list[ErrorDetails]) -> Iterator[tuple[Place, str]]:
             yield place, "must be a list; start each item with `- `"
         elif error["type"] == "too_short":
             yield place, "needs at least one entry"
+        elif error["type"] == "too_long":
+            yield place, f"may have at most {error['ctx']['max_length']} entries"
         else:
             # A URL can be a secret, so it is never repeated.
             shown = f", not {given!r}" if isinstance(given, str) and place[-1] != "url" else ""
@@ -119,15 +122,21 @@ def _problems(errors: list[ErrorDetails]) -> Iterator[tuple[Place, str]]:
 _EXAMPLES: dict[str | int, str] = {
     "guardrails": "{conversion: {tolerance: 5%}, revenue: {}}",
     "ramp": "[{split: {control: 50, treatment: 50}}]",
+    "where": "{country: NL, status: {min: 500}}",
+    "parts": "{revenue: 1, errors: -0.5}",
     "metrics": "{conversion: {kind: conversion, event: purchase}}",
 }
+
+
+def _keys_of(model: type[BaseModel]) -> dict[Any, Any]:
+    return {field.alias or name: field.annotation for name, field in model.model_fields.items()}
 
 
 def _type_at(place: Place) -> Any:
     kind: Any = Plan
     for part in place:
         is_model = isinstance(kind, type) and issubclass(kind, BaseModel)
-        kind = kind.model_fields[part].annotation if is_model else get_args(kind)[-1]
+        kind = _keys_of(kind)[part] if is_model else get_args(kind)[-1]
         while get_origin(kind) and (hasattr(kind, "__metadata__") or type(None) in get_args(kind)):
             kind = get_args(kind)[0]
     return kind

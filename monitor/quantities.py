@@ -50,6 +50,16 @@ def _probability(written: object) -> object:
     return _fraction(written) if str(written).endswith("%") else written
 
 
+def _rate(written: object) -> tuple[int, timedelta]:
+    count, _, period = (part.strip() for part in str(written).partition("/"))
+    if not count.isdecimal() or not 0 < int(count) < 10**9 or not period:
+        raise ValueError(f"{written!r} is not a rate; write events per period, such as 600/1m")
+    duration = _duration(period if period[0].isdigit() else f"1{period}")
+    if duration < timedelta(seconds=1):
+        raise ValueError("the period must be at least 1s")
+    return int(count), duration
+
+
 def _instant(written: object) -> datetime:
     try:
         moment = datetime.fromisoformat(str(written))
@@ -65,3 +75,5 @@ Fraction = Annotated[float, BeforeValidator(_fraction)]
 ErrorRate = Annotated[float, BeforeValidator(_probability), Field(gt=0, le=0.5)]
 TrafficPercent = Annotated[float, BeforeValidator(lambda text: str(text).rstrip("% ")), Field(ge=0, le=100)]
 Instant = Annotated[datetime, BeforeValidator(_instant)]
+Rate = Annotated[tuple[int, timedelta], BeforeValidator(_rate)]
+Share = Annotated[float, BeforeValidator(_probability)]

@@ -3,18 +3,20 @@
 Events are numbered in arrival order and lie in a ring. Those numbered below `oldest` are forgotten.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from monitor.bundle import Bundle
 from monitor.compiled import Array, Record, inlined, kernel
 from monitor.keys import table_size
-from monitor.rows import ROW
+from monitor.rows import IS_COPY, ROW
 
 EXTENT = np.dtype([("oldest", "i8"), ("next", "i8"), ("ids", "i8")])
 
 
-class Recent(NamedTuple):
+@dataclass(frozen=True)
+class Recent(Bundle):
     rows: Array
     previous: Array  # the number of the same unit's event before this one
     ids: Array  # open addressing by tag: an event's number, or -1
@@ -36,12 +38,12 @@ def with_room(recent: Recent) -> Recent:
     oldest, following, ids = recent.extent[0].item()
     if following - oldest >= len(recent.rows):
         size = 2 * len(recent.rows)
-        grown = recent._replace(rows=np.empty(size, ROW), previous=np.empty(size, np.int64))
+        grown = replace(recent, rows=np.empty(size, ROW), previous=np.empty(size, np.int64))
         _copy_events(recent, grown)
         recent = grown
     if 2 * ids >= len(recent.ids):
         live = int(np.count_nonzero(recent.ids >= oldest))
-        recent = recent._replace(ids=np.full(table_size(live * 3 // 2 + 500), -1))
+        recent = replace(recent, ids=np.full(table_size(live * 3 // 2 + 500), -1))
         _index_ids(recent)
     return recent
 
@@ -61,7 +63,7 @@ def _copy_events(recent: Recent, grown: Recent) -> None:
 @inlined
 def _is_new_id(recent: Recent, tag: int, number: int) -> bool:
     mask, extent = len(recent.ids) - 1, recent.extent[0]
-    slot = tag & mask
+    slot = (tag >> 1) & mask
     while recent.ids[slot] >= 0:
         other = recent.ids[slot]
         if other >= extent.oldest and recent.rows[other & (len(recent.rows) - 1)].tag == tag:
@@ -78,7 +80,7 @@ def _index_ids(recent: Recent) -> None:
     extent.ids = 0
     for number in range(extent.oldest, extent.next):
         tag = recent.rows[number & (len(recent.rows) - 1)].tag
-        if tag != 0:
+        if tag & ~IS_COPY:
             _is_new_id(recent, tag, number)
 
 
@@ -86,7 +88,7 @@ def _index_ids(recent: Recent) -> None:
 def remember(recent: Recent, unit: Record, row: Record) -> bool:
     """Keep a unit's event, unless it repeats one that is kept already."""
     number = recent.extent[0].next
-    if row.tag != 0 and not _is_new_id(recent, row.tag, number):
+    if row.tag & ~IS_COPY and not _is_new_id(recent, row.tag, number):
         return False
     position = number & (len(recent.rows) - 1)
     recent.rows[position] = row

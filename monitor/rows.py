@@ -11,22 +11,27 @@ ROW = np.dtype(
     [
         ("unit", "<i8"),
         ("ts", "<i8"),
-        # An event's name, or for an exposure the complement of its experiment's: they cannot clash.
+        # The key of an event's selector, or the complement of an exposure's experiment's: they cannot clash.
         ("subject", "<i8"),
         # An exposure's variant; for other events the key that finds duplicates, or 0.
         ("tag", "<i8"),
+        # -0.0 if an event has none; for an exposure, the code of its segments.
         ("value", "<f8"),
     ]
 )
+# An event that matches several selectors becomes a row for each. This bit of the tag marks all but one.
+IS_COPY = 1
 
 
 class EventCounts(msgspec.Struct, frozen=True):
     read: int = 0
     rejected: dict[str, int] = {}
+    excluded: int = 0
 
     def __add__(self, other: Self) -> "EventCounts":
-        return EventCounts(self.read + other.read, dict(Counter(self.rejected) + Counter(other.rejected)))
+        rejected = dict(Counter(self.rejected) + Counter(other.rejected))
+        return EventCounts(self.read + other.read, rejected, self.excluded + other.excluded)
 
     @staticmethod
-    def of(read: int, reasons: Iterable[str]) -> "EventCounts":
-        return EventCounts(read, dict(Counter(reasons)))
+    def of(read: int, reasons: Iterable[str], excluded: int = 0) -> "EventCounts":
+        return EventCounts(read, dict(Counter(reasons)), excluded)

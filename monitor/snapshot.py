@@ -1,82 +1,192 @@
 """Copy a fold's units out as flat arrays, and back in, also under an edited plan.
 
-Statistics are not part of a snapshot: they are recounted from the totals.
+Statistics are recounted from the units, except for the few in `Counters`, which cannot be.
 """
 
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import msgspec
 import numpy as np
+from numpy.typing import DTypeLike
 
 from monitor import recent, units
 from monitor.compiled import Array, kernel
-from monitor.fold import Fold, State, find_enrolment, needs_tidying
-from monitor.layout import Layout, StageShape, Tables
+from monitor.enrolling import find_enrolment, stratify_everyone
+from monitor.fold import Fold
+from monitor.layout import Layout, StageShape
+from monitor.rate_limit import count_burst
+from monitor.rows import ROW
+from monitor.segments import Labels
+from monitor.state import State, needs_tidying
+from monitor.windows import set_clock
 
-SAVED = np.dtype([("unit", "<i8"), ("since", "<i8"), ("stage", "<i4"), ("arm", "<i2"), ("contaminated", "<i2")])
+SAVED_ENROLMENT = np.dtype(
+    [
+        ("unit", "<i8"),
+        ("since", "<i8"),
+        ("stage", "<i4"),
+        ("arm", "<i2"),
+        ("contaminated", "<i2"),
+        ("joined", "<u4"),
+        ("segments", "<u4"),
+    ]
+)
+SAVED_UNIT = np.dtype([("unit", "<i8"), ("is_excluded", "<i8")])
+SAVED_VALUES = np.dtype([("stage", "<i4"), ("arm", "<i2"), ("slot", "<i2"), ("bucket", "<i8"), ("count", "<i8")])
+
+Kind = Literal["enrolments", "units", "values", "recent"]
 
 
-def count_changed(fold: Fold) -> int:
-    store = fold.state.units
-    return int(store.table["enrolments"][store.changed].sum())
+class Counters(msgspec.Struct, frozen=True):
+    """With the names that give the arrays their meaning."""
+
+    stages: list[StageShape]
+    width: int
+    tracks: list[str]
+    labels: Labels
+    clock: int
+    opened: list[int]  # for each of `stages`
+    unknown_variants: dict[str, int]
+    duplicates: int
+
+    def has_meaning_of(self, other: "Counters") -> bool:
+        return (self.stages, self.tracks, self.labels) == (other.stages, other.tracks, other.labels)
 
 
-def take_enrolments(fold: Fold, everyone: bool) -> tuple[Array, Array]:
-    """The enrolments and totals of every unit, or of those that changed since the last call."""
-    store = fold.state.units
+def saved_columns(counters: Counters) -> dict[Kind, list[tuple[DTypeLike, tuple[int, ...]]]]:
+    """The type and shape of one record's part in each column."""
+    return {
+        "enrolments": [(SAVED_ENROLMENT, ()), ("<f8", (counters.width,)), ("<f4", (counters.width,))],
+        "units": [(SAVED_UNIT, ()), (units.TRACK, (len(counters.tracks),))],
+        "values": [(SAVED_VALUES, ())],
+        "recent": [(ROW, ())],
+    }
+
+
+def take_counters(fold: Fold) -> Counters:
+    layout, tally = fold.layout, fold.tally
+    unknown_variants = zip(layout.names, tally.unknown_variants.tolist(), strict=True)
+    return Counters(
+        stages=layout.shapes,
+        width=layout.width,
+        tracks=[measure.name for measure in layout.catalogue.tracks],
+        labels=fold.segments.labels(),
+        clock=int(tally.clock[0]),
+        opened=tally.opened.tolist(),
+        unknown_variants={name: count for name, count in unknown_variants if count},
+        duplicates=int(tally.duplicates[0]),
+    )
+
+
+def count_records(fold: Fold, everyone: bool) -> tuple[int, int]:
+    """Enrolments, and units with tracks: all of them, or those that changed since they were last taken."""
+    table, chosen = fold.state.units.table, slice(None) if everyone else fold.state.units.changed
+    has_tracks = (table["key"][chosen] != 0) & (table["first_track"][chosen] >= 0)
+    return int(table["enrolments"][chosen].sum()), int(np.count_nonzero(has_tracks))
+
+
+def take_units(fold: Fold, everyone: bool) -> tuple[list[Array], list[Array]]:
+    """Enrolments with their totals and priors, and units with their tracks."""
+    store, columns = fold.state.units, saved_columns(take_counters(fold))
     if everyone:
-        store.changed.fill(True)
-    count = count_changed(fold)
-    saved, totals = np.empty(count, SAVED), np.empty((count, fold.layout.width))
-    _copy_out(fold.layout.tables, store, saved, totals)
+        store.changed[:] = store.table["key"] != 0
+    enrolments, tracked = count_records(fold, everyone=False)
+    first = [np.empty((enrolments, *shape), kind) for kind, shape in columns["enrolments"]]
+    second = [np.empty((tracked, *shape), kind) for kind, shape in columns["units"]]
+    _copy_out(fold.state, *first, *second)
     store.changed.fill(False)
-    return saved, totals
+    return first, second
+
+
+def _value_places(layout: Layout) -> Array:
+    """The stage, arm and slot of each row of values, after those of the plan as a whole."""
+    places = []
+    for stage in layout.stages:
+        slots = layout.tables.slots[layout.index_of[stage.shape.experiment], : len(stage.shape.measures)]
+        arms = range(len(stage.shape.arms))
+        places += [(stage.index, arm, slot) for slot in np.flatnonzero(slots["values"] >= 0) for arm in arms]
+    return np.array(places, np.int64).reshape(-1, 3)
+
+
+def take_values(fold: Fold) -> Array:
+    values = fold.tally.values[len(fold.layout.catalogue.tracked_tails) :]
+    rows, buckets = np.nonzero(values)
+    places = _value_places(fold.layout)[rows].T if len(rows) else np.empty((3, 0))
+    return np.rec.fromarrays([*places, buckets, values[rows, buckets]], dtype=SAVED_VALUES).view(np.ndarray)
 
 
 class Restorer:
-    """Fills a new fold from snapshots taken under `shapes`, oldest first.
+    """Fills a new fold from snapshots taken with `counters`, oldest first.
 
     A stage keeps its units if its experiment, start and split are unchanged, and a metric its totals if
-    its kind and event are. Units enrolled after the start of a stage added since move to that stage.
+    what it counts is. Units enrolled after the start of a stage added since move to that stage.
     """
 
-    def __init__(self, layout: Layout, shapes: list[StageShape]) -> None:
-        self.fold = Fold(layout)
+    def __init__(self, layout: Layout, counters: Counters) -> None:
+        self.fold, self._counters = Fold(layout), counters
+        shapes, tally = counters.stages, self.fold.tally
+        self._tracks = np.array(_positions([each.name for each in layout.catalogue.tracks], counters.tracks), np.int64)
         self._stages = np.full(len(shapes), -1)
         self._arms = np.full((len(shapes), max(len(shape.arms) for shape in shapes)), -1)
         self._slots = np.full((len(shapes), layout.width), -1)
         for old, shape in enumerate(shapes):
             for stage in layout.stages_of.get(shape.experiment, []):
                 if (stage.shape.start, stage.shape.split) == (shape.start, shape.split):
-                    self._stages[old] = stage.index
+                    self._stages[old], tally.opened[stage.index] = stage.index, counters.opened[old]
                     self._arms[old, : len(shape.arms)] = _positions(shape.arms, stage.shape.arms)
                     measures = stage.shape.measures
                     self._slots[old, : len(measures)] = _positions(measures, shape.measures)
+        tally.unknown_variants[:] = [counters.unknown_variants.get(name, 0) for name in layout.names]
+        tally.duplicates[0] = counters.duplicates
+        set_clock(tally, counters.clock)
+        # Labels keep their numbers, so that chunks written before and after this agree.
+        self.fold.segments.recode(np.empty(0), counters.labels)
 
-    def add_enrolments(self, saved: Array, totals: Array) -> None:
-        position = 0
-        while position < len(saved):
-            self.fold.tidy()
-            maps = (self._stages, self._arms, self._slots)
-            position = _copy_in(self.fold.layout.tables, self.fold.state, *maps, saved, totals, position)
+    def add(self, kind: Kind, columns: list[Array], arrived: int = 0) -> None:
+        saved = columns[0]
+        if kind == "enrolments":
+            saved["segments"] = self.fold.segments.recode(saved["segments"], self._counters.labels)
+            self._run(_copy_enrolments_in, len(saved), self._stages, self._arms, self._slots, *columns)
+        elif kind == "units":
+            self._run(_copy_units_in, len(saved), self._tracks, *columns)
+        elif kind == "values":
+            self._add_values(saved)
+        else:
+            self._run(_remember_all, len(saved), saved)
+            self.fold.mark_arrival(arrived)
 
-    def add_recent(self, rows: Array, arrived: int) -> None:
-        position = 0
-        while position < len(rows):
-            self.fold.tidy()
-            position = _remember_all(self.fold.state, rows, position)
-        self.fold.mark_arrival(arrived)
+    def _add_values(self, saved: Array) -> None:
+        layout, first = self.fold.layout, len(self.fold.layout.catalogue.tracked_tails)
+        rows = {tuple(place): row for row, place in enumerate(_value_places(layout).tolist(), first)}
+        places, which = np.unique(saved[["stage", "arm", "slot"]], return_inverse=True)
+        targets = np.full(len(places), -1)
+        for index, (stage, arm, slot) in enumerate(places.tolist()):
+            for new_slot in np.flatnonzero(self._slots[stage] == slot):
+                targets[index] = rows.get((self._stages[stage], self._arms[stage, arm], new_slot), -1)
+        kept = targets[which] >= 0
+        self.fold.tally.values[targets[which][kept], saved["bucket"][kept]] = saved["count"][kept]
 
     def finish(self) -> Fold:
+        stratify_everyone(self.fold.state)
         self.fold.recount()
         return self.fold
 
+    def _run(self, copy: Callable[..., int], count: int, *arrays: Array) -> None:
+        position = 0
+        while position < count:
+            self.fold.tidy()
+            position = copy(self.fold.state, *arrays, position)
 
-def _positions(items: list[str] | list[tuple[str, str]], among: list[str] | list[tuple[str, str]]) -> list[int]:
+
+def _positions(items: Sequence[str], among: Sequence[str]) -> list[int]:
     position = {item: index for index, item in enumerate(among)}
     return [position.get(item, -1) for item in items]
 
 
 @kernel
-def _copy_out(tables: Tables, store: units.Units, saved: Array, totals: Array) -> None:
-    count = 0
+def _copy_out(state: State, saved: Array, totals: Array, priors: Array, saved_units: Array, tracks: Array) -> None:
+    store, count, unit_count = state.units, 0, 0
     for place in range(len(store.table)):
         if not store.changed[place]:
             continue
@@ -84,17 +194,23 @@ def _copy_out(tables: Tables, store: units.Units, saved: Array, totals: Array) -
         for index in range(unit.block, unit.block + unit.enrolments):
             enrolment, out = store.enrolments[index], saved[count]
             out.unit, out.since, out.contaminated = unit.key, enrolment.since, enrolment.contaminated
-            out.stage, out.arm = tables.cells[enrolment.cell].stage, tables.cells[enrolment.cell].arm
+            out.stage, out.arm = state.tables.cells[enrolment.cell].stage, state.tables.cells[enrolment.cell].arm
+            out.joined, out.segments = enrolment.joined, enrolment.segments
             for slot in range(totals.shape[1]):
-                totals[count, slot] = store.totals[index, slot]
+                totals[count, slot], priors[count, slot] = store.totals[index, slot], store.priors[index, slot]
             count += 1
+        if unit.first_track >= 0:
+            saved_units[unit_count].unit, saved_units[unit_count].is_excluded = unit.key, unit.burst == units.EXCLUDED
+            for track in range(tracks.shape[1]):
+                tracks[unit_count, track] = store.tracks[unit.first_track + track]
+            unit_count += 1
 
 
 @kernel
-def _copy_in(
-    tables: Tables, state: State, stages: Array, arms: Array, slots: Array, saved: Array, totals: Array, at: int
+def _copy_enrolments_in(
+    state: State, stages: Array, arms: Array, slots: Array, saved: Array, totals: Array, priors: Array, at: int
 ) -> int:
-    store = state.units
+    tables, store = state.tables, state.units
     while at < len(saved) and not needs_tidying(state):
         old = saved[at]
         stage, arm = stages[old.stage], arms[old.stage, old.arm]
@@ -102,15 +218,33 @@ def _copy_in(
             while old.since >= tables.stages[stage].end:
                 stage += 1
             unit = store.table[units.admit(store, old.unit)]
-            index = find_enrolment(tables, store, unit, stage)
+            index = find_enrolment(state, unit, stage)
             if index < 0:
                 index = units.add_enrolment(store, unit)
             enrolment = store.enrolments[index]
             enrolment.since, enrolment.contaminated = old.since, old.contaminated
+            enrolment.joined, enrolment.segments = old.joined, old.segments
             enrolment.cell = tables.stages[stage].first_cell + arm
             for slot in range(store.totals.shape[1]):
-                source = slots[old.stage, slot]
+                source, has_prior = (
+                    slots[old.stage, slot],
+                    tables.slots[tables.stages[stage].experiment, slot].has_prior,
+                )
                 store.totals[index, slot] = totals[at, source] if source >= 0 else 0.0
+                store.priors[index, slot] = priors[at, source] if source >= 0 and has_prior else 0.0
+        at += 1
+    return at
+
+
+@kernel
+def _copy_units_in(state: State, sources: Array, saved: Array, tracks: Array, at: int) -> int:
+    while at < len(saved) and not needs_tidying(state):
+        unit = state.units.table[units.admit(state.units, saved[at].unit)]
+        unit.burst = units.EXCLUDED if saved[at].is_excluded else 0
+        units.ensure_tracks(state.units, unit)
+        for track in range(len(sources)):
+            if sources[track] >= 0:
+                state.units.tracks[unit.first_track + track] = tracks[at, sources[track]]
         at += 1
     return at
 
@@ -119,6 +253,10 @@ def _copy_in(
 def _remember_all(state: State, rows: Array, position: int) -> int:
     while position < len(rows) and not needs_tidying(state):
         unit = state.units.table[units.admit(state.units, rows[position].unit)]
-        recent.remember(state.recent, unit, rows[position])
+        latest_ts = unit.latest_ts
+        if recent.remember(state.recent, unit, rows[position]) and unit.burst != units.EXCLUDED:
+            units.ensure_tracks(state.units, unit)
+            if state.tables.rules[0].rate_limit:
+                count_burst(state, unit, rows[position], latest_ts)
         position += 1
     return position

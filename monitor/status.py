@@ -1,18 +1,19 @@
 """The status document, which `replay --json` prints and `/api/v1/status` serves."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from monitor.compiled import Array
 from monitor.decisions import Standing
 from monitor.evidence import Freshness, count_by_arm
-from monitor.interval import Arms, ratio_intervals
-from monitor.layout import Layout, StageView
+from monitor.gate import assess_gates
+from monitor.interval import ESTIMATE, fill_estimates
+from monitor.layout import Layout
 from monitor.rows import EventCounts
-from monitor.tally import SUMS, Tally, add_sums, means_and_squares
+from monitor.tally import Tally
 
 Status = dict[str, Any]
 
@@ -26,62 +27,61 @@ def build_status(
     freshness: Freshness,
     with_intervals: bool = True,
 ) -> Status:
-    current = [layout.stage_at(name, now) for name in layout.names]
-    units, means, squares = _pool_strata(layout, tally, current)
-    experiments = {}
-    comparisons: list[tuple[dict[str, Any], int, int, int, float]] = []
-    for name, stage in zip(layout.names, current, strict=True):
-        arms = count_by_arm(layout, stage, tally.units)
-        contaminated = count_by_arm(layout, stage, tally.contaminated)
-        control = int(stage.cells[0, 0])
-        metrics: dict[str, dict[str, dict[str, Any]]] = {}
-        for metric, slot in layout.slot_of[name].items():
-            metrics[metric] = {}
-            baseline = float(means[control, slot]) if units[control] else None
-            for arm in arms:
-                cell = control + stage.shape.arms.index(arm)
-                mean = float(means[cell, slot]) if units[cell] else None
-                entry = metrics[metric][arm] = {"mean": mean}
-                if cell != control:
-                    lift = (mean - baseline) / abs(baseline) if baseline and mean is not None else None
-                    entry |= {"lift": lift, "interval": None}
-                    comparisons.append((entry, control, cell, slot, layout.plan.experiments[name].alpha))
+    gates = assess_gates(layout, tally, standings, now, freshness)
+    experiments: dict[str, Any] = {}
+    entries: list[dict[str, Any]] = []
+    asked = []
+    for name in layout.names:
+        stage = layout.stage_at(name, now)
+        arms, log_bar = count_by_arm(layout, stage, tally.units), -math.log(layout.plan.experiments[name].alpha)
+        metrics: dict[str, Any] = {metric: {arm: {} for arm in arms} for metric in layout.reading_of[name]}
+        for metric, reading in layout.reading_of[name].items():
+            entries += metrics[metric].values()
+            bar = log_bar if with_intervals else math.nan
+            asked += [(stage.index, reading, stage.shape.arms.index(arm), bar, 0, 0, 0, 0) for arm in arms]
         has_units = any(tally.units[each.cells].any() for each in layout.stages_of[name])
         experiments[name] = {
             "state": standings[name].state(stage.number, has_units),
             "stage": stage.number,
             "units": arms,
-            "contaminated_units": sum(contaminated.values()),
+            "contaminated_units": int(tally.contaminated[stage.cells].sum()),
+            "excluded_units": count_by_arm(layout, stage, tally.excluded),
             "unknown_variant_exposures": int(tally.unknown_variants[layout.index_of[name]]),
             "metrics": metrics,
+            "gate": gates[name],
             "decisions": msgspec.to_builtins(standings[name].decisions),
         }
 
-    if comparisons and with_intervals:
-        entries, *columns = zip(*comparisons, strict=True)
-        controls, cells, slots, alphas = map(np.array, columns)
-        sides = [Arms(units[rows], means[rows, slots], squares[rows, slots]) for rows in (controls, cells)]
-        for entry, low, high in zip(entries, *ratio_intervals(sides[0], sides[1], alphas), strict=True):
-            entry["interval"] = None if np.isnan(high) else [float(low) - 1, float(high) - 1]
+    estimates = np.array(asked, ESTIMATE)
+    fill_estimates(layout.tables, tally, estimates)
+    for entry, (_, _, arm, _, level, control, low, high) in zip(entries, estimates.tolist(), strict=True):
+        entry["mean"] = _known(level)
+        if arm:
+            entry["lift"] = _known((level - control) / abs(control)) if control else None
+            entry["interval"] = None if math.isnan(high) else [low - 1, high - 1]
+    for experiment in experiments.values():
+        _add_parts(layout, experiment["metrics"])
     return {
         "events": {
             "read": events.read,
             "rejected": sum(events.rejected.values()),
             "rejected_by_reason": dict(sorted(events.rejected.items())),
             "duplicates": int(tally.duplicates[0]),
+            "excluded": events.excluded,
         },
         "data": {"state": freshness.state, "detail": freshness.detail},
         "experiments": experiments,
     }
 
 
-def _pool_strata(layout: Layout, tally: Tally, stages: list[StageView]) -> tuple[Array, Array, Array]:
-    """Units, means and squares of each arm, at the index of its cell in the first stratum."""
-    cells = np.concatenate([stage.cells.ravel() for stage in stages])
-    targets = np.concatenate([np.tile(stage.cells[0], len(stage.cells)) for stage in stages])
-    units = np.bincount(targets, tally.units[cells], len(tally.units))
-    sums = np.zeros(tally.sums.shape, SUMS)
-    add_sums(sums, targets, tally.sums[cells])
-    means, squares = np.empty(sums.shape), np.empty(sums.shape)
-    means_and_squares(sums, units, means, squares)
-    return units, means, squares
+def _known(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+def _add_parts(layout: Layout, metrics: dict[str, Any]) -> None:
+    """What each part adds to an OEC's mean."""
+    for metric, arms in metrics.items():
+        if parts := layout.plan.metrics[metric].parts:
+            for arm, entry in arms.items():
+                means = {part: metrics[part][arm]["mean"] for part in parts}
+                entry["parts"] = {part: None if mean is None else parts[part] * mean for part, mean in means.items()}

@@ -4,60 +4,68 @@ Power sums cover the non-zero totals only and are taken around the first of them
 with a spread of 1 keep their variance.
 """
 
-import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
-from monitor.compiled import Array, Record, bits_of, inlined, kernel, unsigned
+from monitor.bundle import Bundle
+from monitor.compiled import Array, Record, aligned_zeros, inlined, inner, kernel, record_type
+from monitor.lanes import LANES
 from monitor.layout import Layout
+from monitor.quantiles import VALUE_BUCKETS
 
-SUMS = np.dtype([(name, "<f8") for name in ("nonzero", "negative", "shift", "s1", "s2", "s3")])
-
-# Two buckets an octave from 2^-20 to 2^47.5, for positive totals and then for negative ones. A histogram
-# is an odd number of cache lines long, or the busy buckets of all would compete for the same few cache sets.
-BUCKETS_PER_SIGN = 136
-_BUCKET_OF_ONE = 40
-BUCKET_VALUES = 2.0 ** ((np.arange(BUCKETS_PER_SIGN) - _BUCKET_OF_ONE) / 2)
-_ROOT_TWO = math.sqrt(2)
+# p is the unit's prior: the same total over its history before the experiment.
+SUMS = record_type("largest_unit", "largest nonzero negative shift s1 s2 s3 xp p pp ppp")
+# The power sums of a ratio's totals x and y. Window sums use the same order; a lone total has the first three.
+X, XX, XXX, Y, YY, YYY, XY, XXY, XYY = range(9)
+MOMENTS = 9
+LAST_CLOSED = 1
 
 
-class Tally(NamedTuple):
-    units: Array  # [cell]
-    contaminated: Array  # [cell]
+@dataclass(frozen=True)
+class Tally(Bundle):
+    units: Array  # [cell], like the next two
+    contaminated: Array
+    excluded: Array
     sums: Array  # [cell, slot]
-    histograms: Array  # [row, bucket], of the non-zero totals
-    histogram_units: Array  # [cell]: histograms travel less often than sums, with their own count
+    pairs: Array  # [cell, pair, moment]
     unknown_variants: Array  # [experiment]
     duplicates: Array  # [1]
+    opened: Array  # [stage]: the clock when its first units had come, or 0
+    # The rest is large and travels less often, with its own count of units.
+    detail_units: Array  # [cell]
+    bins: Array  # histograms of the non-zero totals
+    values: Array  # [row, bucket]: histograms of events' values, per arm
+    windows: Array  # [row, lane]
+    windows_at: Array  # [cell]: the clock when its rows were last brought up to date
+    window_starts: Array  # [1, lane]
+    clock: Array  # in seconds: the time, and when a window last closed
 
 
 def empty_tally(layout: Layout) -> Tally:
     cells = len(layout.tables.cells)
-    histograms = int(layout.tables.histogram_rows.max()) + 1
     return Tally(
         units=np.zeros(cells, np.int64),
         contaminated=np.zeros(cells, np.int64),
-        sums=np.zeros((cells, layout.width), SUMS),
-        histograms=np.zeros((histograms, 2 * BUCKETS_PER_SIGN), np.int32),
-        histogram_units=np.zeros(cells, np.int64),
+        excluded=np.zeros(cells, np.int64),
+        sums=aligned_zeros((cells, layout.width), SUMS),
+        pairs=np.zeros((cells, layout.pair_width, MOMENTS)),
         unknown_variants=np.zeros(len(layout.names), np.int64),
         duplicates=np.zeros(1, np.int64),
+        opened=np.zeros(len(layout.stages), np.int64),
+        detail_units=np.zeros(cells, np.int64),
+        bins=aligned_zeros((layout.bins,), np.int32),
+        values=np.zeros((layout.value_rows, VALUE_BUCKETS), np.int64),
+        windows=aligned_zeros((layout.window_rows, LANES), np.float64),
+        windows_at=np.zeros(cells, np.int64),
+        window_starts=np.zeros((1, LANES)),
+        clock=np.zeros(2, np.int64),
     )
 
 
 @inlined
-def bucket_of(total: float) -> int:
-    # round(2 log2 |x|) is the binary exponent of x²√2.
-    exponent = (bits_of(total * total * _ROOT_TWO) >> 52) - 1023
-    bucket = min(max(exponent + _BUCKET_OF_ONE, 0), BUCKETS_PER_SIGN - 1)
-    return bucket + BUCKETS_PER_SIGN * int(total < 0)
-
-
-@inlined
-def move_total(tally: Tally, cell: int, slot: int, histogram: int, old: float, new: float) -> None:
+def move_total(sums: Record, unit: int, prior: float, old: float, new: float) -> None:
     """Replace one unit's total. A unit that joins or leaves the cell moves from or to 0."""
-    sums = tally.sums[unsigned(cell), unsigned(slot)]
     if sums.nonzero == 0:
         sums.shift = new
         sums.s1 = sums.s2 = sums.s3 = 0.0
@@ -69,12 +77,25 @@ def move_total(tally: Tally, cell: int, slot: int, histogram: int, old: float, n
     sums.s1 += after - before
     sums.s2 += after * after - before * before
     sums.s3 += after * after * after - before * before * before
-    if histogram >= 0:
-        tally.histograms[unsigned(histogram), unsigned(bucket_of(old + (1 - was_counted)))] -= was_counted
-        tally.histograms[unsigned(histogram), unsigned(bucket_of(new + (1 - is_counted)))] += is_counted
+    sums.xp += (new - old) * prior
+    if abs(new) > sums.largest:
+        sums.largest, sums.largest_unit = abs(new), unit
 
 
 @inlined
+def add_pair(moments: Array, x: float, y: float, sign: int) -> None:
+    moments[X] += sign * x
+    moments[XX] += sign * x * x
+    moments[XXX] += sign * x * x * x
+    moments[Y] += sign * y
+    moments[YY] += sign * y * y
+    moments[YYY] += sign * y * y * y
+    moments[XY] += sign * x * y
+    moments[XXY] += sign * x * x * y
+    moments[XYY] += sign * x * y * y
+
+
+@inner
 def _around(sums: Record, centre: float) -> tuple[float, float, float]:
     """The power sums of the non-zero totals, moved to another centre."""
     if sums.nonzero == 0:
@@ -87,17 +108,17 @@ def _around(sums: Record, centre: float) -> tuple[float, float, float]:
     )
 
 
-@inlined
+@inner
 def grand_total(sums: Record) -> float:
     return float(_around(sums, 0.0)[0])
 
 
-@inlined
-def central_sums(sums: Record, units: int, centre: float) -> tuple[float, float]:
+@inner
+def central_sums(sums: Record, units: float, centre: float) -> tuple[float, float]:
     """Σ(x - centre)² and Σ(x - centre)³ over all the cell's units, zeros included."""
     _, squares, cubes = _around(sums, centre)
     zeros = units - sums.nonzero
-    return squares + zeros * centre**2, cubes - zeros * centre**3
+    return squares + zeros * centre * centre, cubes - zeros * centre * centre * centre
 
 
 @kernel
@@ -111,15 +132,8 @@ def add_sums(merged: Array, targets: Array, added: Array) -> None:
             s1, s2, s3 = _around(part, into.shift)
             into.nonzero += part.nonzero
             into.negative += part.negative
-            into.s1 += s1
-            into.s2 += s2
-            into.s3 += s3
-
-
-@kernel
-def means_and_squares(sums: Array, units: Array, means: Array, squares: Array) -> None:
-    """Fill in the mean of each row and slot, and the sum of squares around it."""
-    for row in range(len(units)):
-        for slot in range(sums.shape[1]):
-            means[row, slot] = mean = grand_total(sums[row, slot]) / units[row]
-            squares[row, slot] = max(0.0, central_sums(sums[row, slot], units[row], mean)[0])
+            into.s1, into.s2, into.s3 = into.s1 + s1, into.s2 + s2, into.s3 + s3
+            into.xp += part.xp
+            into.p, into.pp, into.ppp = into.p + part.p, into.pp + part.pp, into.ppp + part.ppp
+            if part.largest > into.largest:
+                into.largest, into.largest_unit = part.largest, part.largest_unit

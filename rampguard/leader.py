@@ -9,24 +9,24 @@ import numpy as np
 
 from alerts.outbox import Outbox
 from monitor.compiled import Array
-from monitor.judge import Judge
+from monitor.judge import IN_FLIGHT, Judge
+from monitor.quantities import SECOND
 from streams.board import Board
 from streams.decision_log import DecisionLog, Lease
-from streams.freshness import MAX_SKEW
+from streams.inquiry import Inquiry
 from streams.installation import Installation
 
 log = logging.getLogger(__name__)
 
-POLL_INTERVAL = 0.05  # seconds, like the next two
+POLL_INTERVAL = 0.05  # seconds, like the next
 CHORE_INTERVAL = 1.0
-IN_FLIGHT = MAX_SKEW / 1e6 + 1  # how long an exposure may take to be counted without looking lost
 
 
 class Leader:
     def __init__(self, site: Installation, judge: Judge, board: Board, decisions: DecisionLog, outbox: Outbox) -> None:
         self._site, self._judge, self._board = site, judge, board
         self._decisions, self._outbox = decisions, outbox
-        self._lease = Lease(site)
+        self._lease, self._inquiry = Lease(site), Inquiry(site, judge.layout)
         self._past_units: deque[tuple[float, Array]] = deque()
 
     async def run(self) -> None:
@@ -40,6 +40,9 @@ class Leader:
                 continue
             await self._decisions.refresh()
             await self._deliver()
+            suspects = self._judge.suspects(self._board.now)
+            self._judge.diagnoses = {each: self._judge.diagnoses.get(each) for each in suspects}
+            self._judge.diagnoses |= await self._inquiry.pursue(suspects, self._board.stream_time or self._board.now)
             until, judged = time.monotonic() + CHORE_INTERVAL, None
             while time.monotonic() < until:
                 await self._board.refresh()
@@ -68,10 +71,10 @@ class Leader:
 
     def _earlier_units(self) -> Array:
         """The units as they stood at least IN_FLIGHT ago."""
-        now, units, past = time.monotonic(), self._board.tally.units, self._past_units
+        now, units, past = time.monotonic() * SECOND, self._board.tally.units, self._past_units
         if not self._board.freshness.comparable:
             past.clear()
-        elif not past or now - past[-1][0] > 0.25:
+        elif not past or now - past[-1][0] > SECOND / 4:
             past.append((now, units.copy()))
         while len(past) > 1 and now - past[1][0] >= IN_FLIGHT:
             past.popleft()

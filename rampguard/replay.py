@@ -14,14 +14,14 @@ import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
-from monitor.compiled import Array
-from monitor.fold import is_wanted
+from monitor.compiled import Array, next_capacity
 from monitor.history import History, in_time_order, trusted_end
 from monitor.layout import Layout
 from monitor.rows import ROW, EventCounts
 from rampguard.inputs import UsageError, load_plan
 from rampguard.summary import plain, print_summary
 from streams.files import Reject, UnusableFile, read_file
+from streams.selection import Selection
 
 _ROWS_PER_STEP = 65_536
 _REJECTS_SHOWN = 5
@@ -30,18 +30,19 @@ _REJECTS_SHOWN = 5
 def run(arguments: Namespace) -> int:
     layout = Layout(load_plan(arguments.plan))
     _check_paths(arguments.files, arguments.rejects, arguments.plan)
-    errors = Console(stderr=True)
+    errors, history = Console(stderr=True), History(layout)
+    selection = Selection(layout, history.fold.segments)
     samples: dict[str, Reject] = {}
     with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
         reading = progress.add_task("Reading", total=sum(path.stat().st_size for path in arguments.files))
         with _rejects_file(arguments.rejects) as set_aside:
-            rows, events = _read(layout, arguments.files, partial(progress.advance, reading), set_aside, samples)
+            rows, events = _read(selection, arguments.files, partial(progress.advance, reading), set_aside, samples)
         if events.read == sum(events.rejected.values()):
             problem = "no usable event" if events.read else "no events"
             names = ", ".join(map(str, arguments.files))
             raise UsageError("\n".join([f"{names}: {problem}", *_describe_rejects(events, samples)]))
 
-        history, rows = History(layout), in_time_order(rows)
+        rows = in_time_order(rows)
         clock_limit = trusted_end(layout, rows)
         for step in progress.track(list(_steps(rows)), description="Judging"):
             history.add(step, clock_limit)
@@ -80,7 +81,7 @@ def _rejects_file(path: Path | None) -> Iterator[Callable[[Reject], object]]:
 
 
 def _read(
-    layout: Layout,
+    selection: Selection,
     files: list[Path],
     on_bytes_read: Callable[[int], None],
     set_aside: Callable[[Reject], object],
@@ -90,8 +91,8 @@ def _read(
     rows, count, events = np.empty(_ROWS_PER_STEP, ROW), 0, EventCounts()
     try:
         for path in files:
-            for batch in read_file(path, on_bytes_read):
-                rows, count = _append(rows, count, batch.rows.compress(is_wanted(layout, batch.rows)))
+            for batch in read_file(path, selection, on_bytes_read):
+                rows, count = _append(rows, count, batch.rows)
                 events += batch.counts
                 for reject in batch.rejects:
                     samples.setdefault(reject.reason, reject)
@@ -102,10 +103,9 @@ def _read(
 
 
 def _append(rows: Array, count: int, more: Array) -> tuple[Array, int]:
-    """Grows fourfold, since pages that are never written cost nothing."""
     end = count + len(more)
     if end > len(rows):
-        rows, _ = _append(np.empty(4 * end, ROW), 0, rows[:count])
+        rows, _ = _append(np.empty(next_capacity(end, ROW.itemsize), ROW), 0, rows[:count])
     rows[count:end].view(np.int64)[:] = more.view(np.int64)
     return rows, end
 

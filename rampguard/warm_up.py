@@ -2,14 +2,17 @@
 
 from monitor import recent
 from monitor.evidence import Freshness
-from monitor.fold import Fold, is_wanted
+from monitor.fold import Fold
 from monitor.judge import Judge
 from monitor.layout import Layout
 from monitor.plan_file import parse_plan
+from monitor.quantities import SECOND
 from monitor.rows import EventCounts
-from monitor.snapshot import Restorer, take_enrolments
+from monitor.snapshot import Restorer, take_counters, take_units
 from monitor.status import build_status
 from streams.events import decode_json
+from streams.reports import merge_details, merge_sums, pack_details, pack_sums
+from streams.selection import Selection
 
 _PLAN = """
 metrics: {m: {kind: sum, event: m}}
@@ -24,12 +27,15 @@ _EVENTS = (
 def warm_up() -> None:
     layout = Layout(parse_plan(_PLAN))
     # Enough units to make the tables grow.
-    rows = decode_json([event % unit for unit in range(3000) for event in _EVENTS]).rows
+    decoded = decode_json([event % unit for unit in range(3000) for event in _EVENTS])
     fold = Fold(layout)
-    fold.add(rows.compress(is_wanted(layout, rows)), arrived=0)
-    restorer = Restorer(layout, layout.shapes)
-    restorer.add_enrolments(*take_enrolments(fold, everyone=True))
-    restorer.add_recent(recent.rows_from(fold.state.recent, 0), arrived=0)
+    fold.add(Selection(layout, fold.segments).select(decoded).rows, arrived=SECOND)
+    restorer, (enrolments, units) = Restorer(layout, take_counters(fold)), take_units(fold, everyone=True)
+    restorer.add("enrolments", enrolments)
+    restorer.add("units", units)
+    restorer.add("recent", [recent.rows_from(fold.state.recent, 0)])
     tally, judge = restorer.finish().tally, Judge(layout)
-    judge.look(tally, tally.units, 0, Freshness())
-    build_status(layout, tally, EventCounts(), judge.standings, 0, Freshness())
+    merge_sums(tally, [pack_sums(tally)])
+    merge_details(tally, [pack_details(layout.tables, tally)])
+    judge.look(tally, tally.units, SECOND, Freshness())
+    build_status(layout, tally, EventCounts(), judge.standings, SECOND, Freshness())

@@ -13,7 +13,7 @@ from monitor.rows import EventCounts
 from monitor.tally import empty_tally
 from streams.freshness import Watchdog, assess
 from streams.installation import Installation
-from streams.reports import merge_histograms, merge_sums
+from streams.reports import merge_details, merge_sums
 from streams.runtime import wall_clock
 from streams.shard import Progress
 
@@ -21,12 +21,12 @@ from streams.shard import Progress
 _READ = """
 local shards = {}
 for i, key in ipairs(KEYS) do
-  local found = redis.call('HMGET', key, 'layout', 'progress', 'sums_version', 'histograms_version')
+  local found = redis.call('HMGET', key, 'layout', 'progress', 'sums_version', 'details_version')
   if found[1] ~= ARGV[1] then found = {'', '', '', ''} end
   shards[i] = {
     found[2],
     found[3], found[3] ~= ARGV[2 * i] and found[3] ~= '' and redis.call('HGET', key, 'sums') or '',
-    found[4], found[4] ~= ARGV[2 * i + 1] and found[4] ~= '' and redis.call('HGET', key, 'histograms') or ''}
+    found[4], found[4] ~= ARGV[2 * i + 1] and found[4] ~= '' and redis.call('HGET', key, 'details') or ''}
 end
 return shards
 """
@@ -57,23 +57,23 @@ class Board:
         self.events = EventCounts()
         self.progress: list[Progress | None] = [None] * site.shards
         self.freshness = Freshness()
-        self.now = 0
+        self.now = self.stream_time = 0
         self.changes = 0
         self._keys = [site.key("shard", number) for number in range(site.shards)]
         self._read = site.redis.register_script(_READ)
-        self._sums, self._histograms = _Latest(site.shards), _Latest(site.shards)
+        self._sums, self._details = _Latest(site.shards), _Latest(site.shards)
         self._watchdog = Watchdog(micros(layout.plan.stale_after))
         self._refreshing = asyncio.Lock()
 
     async def refresh(self) -> None:
         async with self._refreshing:
-            known = [each for pair in zip(self._sums.versions, self._histograms.versions, strict=True) for each in pair]
+            known = [each for pair in zip(self._sums.versions, self._details.versions, strict=True) for each in pair]
             shards = await self._read(self._keys, [self.layout.fingerprint, *known])
             if self._sums.update([shard[1:3] for shard in shards]):
                 merge_sums(self.tally, self._sums.packed())
                 self.changes += 1
-            if self._histograms.update([shard[3:5] for shard in shards]):
-                merge_histograms(self.tally, self._histograms.packed())
+            if self._details.update([shard[3:5] for shard in shards]):
+                merge_details(self.tally, self._details.packed())
                 self.changes += 1
             self.progress = [_decode_progress(shard[0]) if shard[0] else None for shard in shards]
             # Every shard counts every event, so the lowest count is of those that all have folded.
@@ -82,4 +82,5 @@ class Board:
             wall = wall_clock()
             self.freshness = self._watchdog.check(assess(self.progress, wall), self.events.read, wall)
             stream_times = [each.stream_time for each in self.progress if each and each.stream_time]
-            self.now = max(wall, median_low(stream_times or [0]))
+            self.stream_time = median_low(stream_times or [0])
+            self.now = max(wall, self.stream_time)

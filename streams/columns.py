@@ -11,15 +11,17 @@ from enum import IntEnum
 import msgspec
 import numpy as np
 
-from monitor.compiled import Array, Record, float_from_bits, inlined, kernel
+from monitor.compiled import Array, Record, float_from_bits, inlined, inner, kernel
 from monitor.keys import key_of_bytes, key_of_integer, mix
-from monitor.plan import EXPOSURE
+from monitor.metrics import EXPOSURE
 from monitor.quantities import SECOND
+from monitor.rows import IS_COPY
 
 LARGEST_VALUE = 1e15
 _YEAR_10000 = 253_402_300_800 * SECOND
 _NO_TIME = -(2**63)
 _EXPOSURE = np.frombuffer(EXPOSURE.encode(), np.uint8)
+_FALSE, _TRUE, _LARGE_MAP = 0xC2, 0xC3, 0xDE
 _NIL, _FLOAT, _TIME_32, _TIME_64, _TIME_96 = 0xC0, 0xCB, 0xD6, 0xD7, 0xC7
 
 
@@ -57,17 +59,20 @@ class Fault(IntEnum):
 
 
 @kernel
-def fill_rows(packed: Array, rows: Array, faults: Array) -> None:
+def fill_rows(packed: Array, properties: int, rows: Array, faults: Array) -> None:
+    """Each event has the fields of Event, then so many scalar `properties`."""
     exposure = key_of_bytes(_EXPOSURE, 0, len(_EXPOSURE))
     at = 1 if packed[0] < 0xA0 else 3 if packed[0] == 0xDC else 5
     for index in range(len(rows)):
-        event, at = _read_key(packed, _skip_name(packed, at + 1))
+        event, at = _read_key(packed, _skip_name(packed, at + (3 if packed[at] == _LARGE_MAP else 1)))
         unit, at = _read_key(packed, _skip_name(packed, at))
         experiment, at = _read_key(packed, _skip_name(packed, at))
         variant, at = _read_key(packed, _skip_name(packed, at))
         identity, at = _read_key(packed, _skip_name(packed, at))
         ts, at = _read_time(packed, _skip_name(packed, at))
         value, at = _read_float(packed, _skip_name(packed, at))
+        for _ in range(2 * properties):
+            at = _skip_scalar(packed, at)
         if event == 0:
             faults[index] = Fault.MISSING_EVENT.value
         elif unit == 0:
@@ -86,7 +91,8 @@ def fill_rows(packed: Array, rows: Array, faults: Array) -> None:
             faults[index] = Fault.INVALID_VALUE.value
         else:
             # Ids such as order numbers are unique only within one unit's events of one name.
-            _set(rows[index], unit, ts, event, mix(mix(mix(unit) ^ event) ^ identity) if identity else 0, value)
+            tag = mix(mix(mix(unit) ^ event) ^ identity) & ~IS_COPY if identity else 0
+            _set(rows[index], unit, ts, event, tag, value)
 
 
 @inlined
@@ -97,6 +103,13 @@ def _set(row: Record, unit: int, ts: int, subject: int, tag: int, value: float) 
 @inlined
 def _skip_name(packed: Array, at: int) -> int:
     return at + 1 + (_integer(packed, at, 1) & 0x1F)
+
+
+@inner
+def _skip_scalar(packed: Array, at: int) -> int:
+    if packed[at] == _FALSE or packed[at] == _TRUE:
+        return at + 1
+    return at + 9 if packed[at] == _FLOAT else _read_key(packed, at)[1]
 
 
 @inlined
@@ -130,8 +143,8 @@ def _read_key(packed: Array, at: int) -> tuple[int, int]:
 @inlined
 def _read_float(packed: Array, at: int) -> tuple[float, int]:
     if packed[at] == _NIL:
-        return 0.0, at + 1
-    return float_from_bits(_integer(packed, at + 1, 8)), at + 9
+        return -0.0, at + 1
+    return float_from_bits(_integer(packed, at + 1, 8)) + 0.0, at + 9
 
 
 @inlined

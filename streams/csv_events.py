@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TextIO
 import msgspec
 
 from streams.columns import Event, Fault
-from streams.events import Decoded, Malformed, decode
+from streams.events import Decoded, EventType, Malformed, decode
 
 REQUIRED = ("event", "unit", "ts")
 _FIELDS = Event.__struct_fields__
@@ -25,9 +25,7 @@ _DECIMAL_COMMA = re.compile(r"[+-]?(\d{1,3}(\.\d{3})+|\d*),\d+([eE][+-]?\d+)?")
 _GROUPED_BY_COMMA = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _GROUPED_BY_POINT = re.compile(r"^[+-]?[1-9]\d{0,2}\.\d{3}$", re.MULTILINE)
 _ROUNDED_ID = re.compile(r"^\d[.,]\d+E\+\d\d$", re.MULTILINE)
-
-_Cells: Any = msgspec.defstruct("_Cells", _FIELDS, gc=False)
-_read_cells = partial(msgspec.convert, type=Event, strict=False, from_attributes=True)
+_GROUPING_SPACE = re.compile(r"(?<=\d)[ \xa0\u202f](?=\d{3}(?!\d))")
 
 
 class CsvError(Exception):
@@ -41,8 +39,11 @@ class CsvBatch(NamedTuple):
 
 
 class CsvEvents:
-    def __init__(self, text: TextIO) -> None:
-        self._text = text
+    def __init__(self, text: TextIO, kind: EventType) -> None:
+        self._text, self._kind = text, kind
+        self._names = [*_FIELDS, *kind.extras]
+        self._cells: Any = msgspec.defstruct("Cells", kind.struct.__struct_fields__, gc=False)
+        self._read = partial(msgspec.convert, type=kind.struct, strict=False, from_attributes=True)
         self._next_line, self._delimiter, self._header = _find_header(text)
         self._decimal_comma: str | None = None
         self._ambiguous_point: str | None = None
@@ -92,10 +93,10 @@ class CsvEvents:
     def _decode(self, rows: list[list[str]]) -> Decoded:
         blank = [""] * len(self._header)
         whole = rows if all(rows) else [row or blank for row in rows]
-        columns: dict[str, Any] = dict.fromkeys(_FIELDS, repeat(None))
-        for position, name in enumerate(self._header):
-            if name in columns:
-                columns[name] = list(map(str.strip, map(itemgetter(position), whole)))
+        columns: dict[str, Any] = dict.fromkeys(self._names, repeat(None))
+        for name in self._names:
+            if name.lower() in self._header:
+                columns[name] = list(map(str.strip, map(itemgetter(self._header.index(name.lower())), whole)))
         if "value" in self._header:
             columns["value"] = self._plain_numbers(columns["value"])
         for name in {"unit", "id"}.intersection(self._header):
@@ -103,13 +104,20 @@ class CsvEvents:
                 raise CsvError(f"the {name} {rounded[0]} was rounded by a spreadsheet; export that column as text")
         for name in {"unit", "id", "value"}.intersection(self._header):
             columns[name] = map(_NULLS.get, columns[name], columns[name])
-        cells = list(map(_Cells, *columns.values()))
+        cells = list(map(self._cells, *columns.values()))
         if whole is not rows:
             cells = [each if row else None for each, row in zip(cells, rows, strict=True)]
-        return decode(cells, _read_cells, _fields)
+        return decode(cells, self._kind, self._read, self._fields)
+
+    def _fields(self, cells: Any) -> dict[str, Any]:
+        if cells is None:
+            raise Malformed(Fault.INVALID_CSV_ROW)
+        return dict(zip(self._names, msgspec.structs.astuple(cells), strict=True))
 
     def _plain_numbers(self, cells: list[str]) -> list[str]:
         column = "\n".join(cells)
+        if any(space in column for space in " \xa0\u202f"):
+            cells = [_GROUPING_SPACE.sub("", cell) for cell in cells]
         if self._delimiter != "," and (point := _GROUPED_BY_POINT.search(column)):
             self._ambiguous_point = point[0]
         if "," in column:
@@ -129,12 +137,6 @@ class CsvEvents:
         if is_decimal:
             raise CsvError(f"the value {cell} is ambiguous; export numbers with a decimal point and no commas")
         return cell.replace(",", "") if is_grouped else cell
-
-
-def _fields(cells: Any) -> dict[str, Any]:
-    if cells is None:
-        raise Malformed(Fault.INVALID_CSV_ROW)
-    return msgspec.structs.asdict(cells)
 
 
 def _find_header(text: TextIO) -> tuple[int, str, list[str]]:

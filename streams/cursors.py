@@ -13,13 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from monitor.compiled import Array
-from monitor.fold import is_wanted
 from monitor.keys import shard_of
-from monitor.layout import Layout
 from monitor.quantities import SECOND
 from streams.broker import Fetched, Partition, Records
 from streams.events import decode_json
 from streams.frames import MAX_ROWS, OFFSET, Position, source_name
+from streams.selection import Selection
 
 _SLICE_RECORDS = 2048  # few enough to be decoded within the processor's cache
 _SLICE_SPAN = SECOND // 10
@@ -38,6 +37,7 @@ class Slice:
     time: int
     end: int  # Kafka's offset to go on from
     read: int
+    excluded: int
     rejects: list[Reject]
     rows: Array  # those that the plan wants; the next two go with them
     offsets: Array
@@ -45,7 +45,7 @@ class Slice:
 
 
 class Cursor:
-    def __init__(self, partition: Partition, stored: Position | None, layout: Layout, shards: int) -> None:
+    def __init__(self, partition: Partition, stored: Position | None, selection: Selection, shards: int) -> None:
         self.partition = partition
         self.name = source_name(*partition)
         self.stored = stored  # what Redis holds
@@ -57,7 +57,7 @@ class Cursor:
         self.problem: str | None = None
         self.moved_at = 0  # when the partition last gave records, or had none to hold back
         self._emptied_at: int | None = None  # when a fetch last reached the partition's end
-        self._layout, self._shards = layout, shards
+        self._selection, self._shards = selection, shards
 
     @property
     def is_at_end(self) -> bool:
@@ -65,7 +65,8 @@ class Cursor:
 
     def accept(self, fetched: Fetched, now: int) -> None:
         before = self.next_fetch
-        for records in _evened(fetched.records(before)):
+        size = max(1, min(_SLICE_RECORDS, MAX_ROWS // self._selection.most_rows_per_record))
+        for records in _evened(fetched.records(before), size):
             self.slices.append(self._decode(records, now))
             self.next_fetch = records.end
         self._emptied_at = now if self.next_fetch >= fetched.end else None
@@ -74,12 +75,12 @@ class Cursor:
 
     def _decode(self, records: Records, now: int) -> Slice:
         time, end, values, offsets = records
-        decoded = decode_json(values)
+        decoded = decode_json(values, self._selection.event_type)
         rejects = [Reject(offsets[at], reason, values[at]) for at, reason in decoded.rejects.items()]
-        wanted = np.flatnonzero(is_wanted(self._layout, decoded.rows))
-        rows = decoded.rows.take(wanted)
+        rows, wanted, excluded = self._selection.select(decoded)
         kept = offsets.start + wanted if isinstance(offsets, range) else np.array(offsets, OFFSET)[wanted]
-        return Slice(min(time, now), end, len(values), rejects, rows, kept, shard_of(rows["unit"], self._shards))
+        shards = shard_of(rows["unit"], self._shards)
+        return Slice(min(time, now), end, len(values), excluded, rejects, rows, kept, shards)
 
     def next_time(self) -> int:
         """When the first record that has not left arrived, as far as is known."""
@@ -89,17 +90,17 @@ class Cursor:
         return self.slices[0].time if self.slices else self._emptied_at or self.as_of
 
 
-def _evened(batches: Iterator[Records]) -> Iterator[Records]:
+def _evened(batches: Iterator[Records], most: int) -> Iterator[Records]:
     """Join small batches of about one time, and cut large ones."""
     waiting: list[Records] = []
     size = 0
     for batch in batches:
-        if waiting and (size + len(batch.values) > _SLICE_RECORDS or abs(batch.time - waiting[0].time) > _SLICE_SPAN):
+        if waiting and (size + len(batch.values) > most or abs(batch.time - waiting[0].time) > _SLICE_SPAN):
             yield _joined(waiting)
             waiting, size = [], 0
         start = 0
-        while len(batch.values) - start > _SLICE_RECORDS:
-            stop = start + _SLICE_RECORDS
+        while len(batch.values) - start > most:
+            stop = start + most
             yield Records(batch.time, batch.offsets[stop], batch.values[start:stop], batch.offsets[start:stop])
             start = stop
         waiting.append(batch._replace(values=batch.values[start:], offsets=batch.offsets[start:]) if start else batch)

@@ -4,7 +4,7 @@ Well-formed events go from msgspec straight to columns. Whatever msgspec refuses
 reading that either tidies it or says what is wrong.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, TypeVar
@@ -13,15 +13,15 @@ import msgspec
 import numpy as np
 
 from monitor.compiled import Array
-from monitor.plan import EXPOSURE
+from monitor.metrics import EXPOSURE, Scalar
 from monitor.rows import ROW
 from streams import columns
 from streams.columns import Event, Fault
 
 Raw = TypeVar("Raw")
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_UNPACKABLE = (OverflowError, UnicodeEncodeError)  # an id over 64 bits, the calendar's edge, or stray bytes
 
-_read_event = msgspec.json.Decoder(Event, strict=False).decode
 _read_anything = msgspec.json.Decoder(float_hook=float).decode
 _pack = msgspec.msgpack.Encoder().encode
 
@@ -30,6 +30,23 @@ _pack = msgspec.msgpack.Encoder().encode
 class Decoded:
     rows: Array  # one for each record; a rejected record's is all zeros, which no plan wants
     rejects: dict[int, str]  # position -> reason
+    events: list[Event]
+
+
+class EventType:
+    """Events with the properties that a plan uses. Any other is skipped unread."""
+
+    def __init__(self, properties: Iterable[str] = ()) -> None:
+        names = dict.fromkeys(properties)
+        self.extras = {name: f"property{n}" for n, name in enumerate(names) if name not in Event.__struct_fields__}
+        self.attributes = {name: self.extras.get(name, name) for name in names}
+        fields = [(attribute, Scalar, None) for attribute in self.extras.values()]
+        rename = {attribute: name for name, attribute in self.extras.items()}
+        self.struct: type[Event] = msgspec.defstruct("Event", fields, bases=(Event,), rename=rename)  # type: ignore[assignment]
+        self.json = msgspec.json.Decoder(self.struct, strict=False)
+
+
+PLAIN_EVENTS = EventType()
 
 
 class Malformed(Exception):
@@ -37,20 +54,34 @@ class Malformed(Exception):
         self.fault = fault
 
 
-def decode_json(records: Sequence[bytes]) -> Decoded:
-    return decode(records, _read_event, _json_fields)
+def decode_json(records: Sequence[bytes], kind: EventType = PLAIN_EVENTS) -> Decoded:
+    return decode(records, kind, kind.json.decode, _json_fields)
 
 
-def decode(records: Sequence[Raw], read: Callable[[Raw], Event], fields: Callable[[Raw], Mapping[str, Any]]) -> Decoded:
+def decode_clean_lines(text: bytes, kind: EventType) -> Decoded | None:
+    """The quick way through JSON Lines, or None unless every line is one well-formed event."""
+    try:
+        events = kind.json.decode_lines(text)
+        if len(events) != np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")):
+            return None
+        decoded = _to_rows(events, _pack(events), kind, {})
+    except (*_UNREADABLE, *_UNPACKABLE):
+        return None
+    return None if decoded.rejects else decoded
+
+
+def decode(
+    records: Sequence[Raw], kind: EventType, read: Callable[[Raw], Event], fields: Callable[[Raw], Mapping[str, Any]]
+) -> Decoded:
     """`read` is the quick way to an event; where it refuses, `fields` gives what to tidy."""
     faults: dict[int, Fault] = {}
 
     def read_slowly(position: int) -> Event:
         try:
-            return _tidy(fields(records[position]))
+            return _tidy(fields(records[position]), kind)
         except Malformed as error:
             faults[position] = error.fault
-            return Event()
+            return kind.struct()
 
     events: list[Event] = []
     remaining = iter(records)
@@ -61,13 +92,17 @@ def decode(records: Sequence[Raw], read: Callable[[Raw], Event], fields: Callabl
             events.append(read_slowly(len(events)))
     try:
         packed = _pack(events)
-    except (OverflowError, UnicodeEncodeError):  # an id over 64 bits, the calendar's edge, or stray bytes
-        packed = _pack([read_slowly(position) for position in range(len(records))])
+    except _UNPACKABLE:
+        events = [read_slowly(position) for position in range(len(records))]
+        packed = _pack(events)
+    return _to_rows(events, packed, kind, faults)
 
-    rows, codes = np.zeros(len(records), ROW), np.zeros(len(records), np.uint8)
-    columns.fill_rows(np.frombuffer(packed, np.uint8), rows, codes)
+
+def _to_rows(events: list[Event], packed: bytes, kind: EventType, faults: dict[int, Fault]) -> Decoded:
+    rows, codes = np.zeros(len(events), ROW), np.zeros(len(events), np.uint8)
+    columns.fill_rows(np.frombuffer(packed, np.uint8), len(kind.extras), rows, codes)
     rejected = np.flatnonzero(codes).tolist()
-    return Decoded(rows, {at: faults.get(at, Fault(codes[at])).name.lower() for at in rejected})
+    return Decoded(rows, {at: faults.get(at, Fault(codes[at])).name.lower() for at in rejected}, events)
 
 
 def _json_fields(record: bytes) -> Mapping[str, Any]:
@@ -82,8 +117,8 @@ def _json_fields(record: bytes) -> Mapping[str, Any]:
     return fields
 
 
-def _tidy(fields: Mapping[str, Any]) -> Event:
-    event = Event(
+def _tidy(fields: Mapping[str, Any], kind: EventType) -> Event:
+    event = kind.struct(
         event=_text(fields.get("event"), Fault.INVALID_EVENT),
         unit=_text(fields.get("unit"), Fault.INVALID_UNIT),
         ts=_time(fields.get("ts")),
@@ -94,7 +129,16 @@ def _tidy(fields: Mapping[str, Any]) -> Event:
     else:
         event.id = _text(fields.get("id"), Fault.INVALID_ID)
         event.value = _number(fields.get("value"))
+    for name, attribute in kind.extras.items():
+        setattr(event, attribute, _property(fields.get(name)))
     return event
+
+
+def _property(given: object) -> Scalar:
+    """A list or an object counts as missing."""
+    if isinstance(given, bool | float):
+        return given
+    return _text(given, Fault.NOT_UTF8) if isinstance(given, str | int) else None
 
 
 def _text(given: object, fault: Fault) -> str | None:

@@ -11,9 +11,11 @@ from typing import IO, NamedTuple
 from monitor.compiled import Array
 from monitor.rows import EventCounts
 from streams.csv_events import CsvError, CsvEvents
-from streams.events import decode_json
+from streams.events import Decoded, EventType, decode_clean_lines, decode_json
+from streams.selection import Selection
 
 _BYTES_PER_BATCH = 1 << 18  # small enough to stay in the processor's cache
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 
 class UnusableFile(Exception):
@@ -33,7 +35,7 @@ class FileBatch(NamedTuple):
     rejects: list[Reject]
 
 
-def read_file(path: Path, on_bytes_read: Callable[[int], None]) -> Iterator[FileBatch]:
+def read_file(path: Path, selection: Selection, on_bytes_read: Callable[[int], None]) -> Iterator[FileBatch]:
     try:
         with path.open("rb", buffering=_BYTES_PER_BATCH) as stored:
             is_gzip = path.suffix.lower() == ".gz"
@@ -44,12 +46,14 @@ def read_file(path: Path, on_bytes_read: Callable[[int], None]) -> Iterator[File
                 return
             if b"\0" in beginning[:4] or beginning.startswith((b"PK\3\4", b"PAR1", b"\x1f\x8b")):
                 raise UnusableFile(f"{path}: not UTF-8 text; save it as JSON Lines or CSV in UTF-8")
-            if suffix == ".json" and beginning.startswith(b"["):
+            if suffix in _JSON_SUFFIXES and beginning.startswith(b"["):
                 raise UnusableFile(f"{path}: a JSON array, not JSON Lines; convert it with: jq -c '.[]'")
-            is_json = suffix in (".json", ".jsonl", ".ndjson") or beginning.startswith(b"{")
+            is_json = suffix in _JSON_SUFFIXES or beginning.startswith(b"{")
             reported = 0
-            for rows, read, rejects in (_json_batches if is_json else _csv_batches)(content, str(path)):
-                yield FileBatch(rows, EventCounts.of(read, (reject.reason for reject in rejects)), rejects)
+            batches = (_json_batches if is_json else _csv_batches)(content, str(path), selection.event_type)
+            for decoded, read, rejects in batches:
+                rows, _, excluded = selection.select(decoded)
+                yield FileBatch(rows, EventCounts.of(read, (reject.reason for reject in rejects), excluded), rejects)
                 if stored.seekable():
                     on_bytes_read(stored.tell() - reported)
                     reported = stored.tell()
@@ -57,27 +61,30 @@ def read_file(path: Path, on_bytes_read: Callable[[int], None]) -> Iterator[File
         raise UnusableFile(f"{path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _json_batches(content: IO[bytes], name: str) -> Iterator[tuple[Array, int, list[Reject]]]:
+def _json_batches(content: IO[bytes], name: str, kind: EventType) -> Iterator[tuple[Decoded, int, list[Reject]]]:
     first_line = 1
-    while lines := content.readlines(_BYTES_PER_BATCH):
-        if first_line == 1:
-            lines[0] = lines[0].removeprefix(codecs.BOM_UTF8)
-        decoded = decode_json(lines)
+    while text := content.read(_BYTES_PER_BATCH) + content.readline():
+        if decoded := decode_clean_lines(text, kind):
+            yield decoded, len(decoded.events), []
+            first_line += len(decoded.events)
+            continue
+        lines = (text.removeprefix(codecs.BOM_UTF8) if first_line == 1 else text).splitlines()
+        decoded = decode_json(lines, kind)
         rejects = [
             Reject(name, first_line + at, reason, lines[at].decode(errors="backslashreplace").rstrip())
             for at, reason in decoded.rejects.items()
             if lines[at].strip()
         ]
         blank_lines = len(decoded.rejects) - len(rejects)
-        yield decoded.rows, len(lines) - blank_lines, rejects
+        yield decoded, len(lines) - blank_lines, rejects
         first_line += len(lines)
 
 
-def _csv_batches(content: IO[bytes], name: str) -> Iterator[tuple[Array, int, list[Reject]]]:
+def _csv_batches(content: IO[bytes], name: str, kind: EventType) -> Iterator[tuple[Decoded, int, list[Reject]]]:
     text = io.TextIOWrapper(content, encoding="utf-8-sig", errors="surrogateescape", newline="")
-    for decoded, numbers, lines in CsvEvents(text):
+    for decoded, numbers, lines in CsvEvents(text, kind):
         rejects = [
             Reject(name, numbers[at], reason, lines[at].encode(errors="backslashreplace").decode().rstrip())
             for at, reason in decoded.rejects.items()
         ]
-        yield decoded.rows, len(lines), rejects
+        yield decoded, len(lines), rejects

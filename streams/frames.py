@@ -7,6 +7,7 @@ import numpy as np
 
 from monitor.compiled import Array
 from monitor.rows import EventCounts
+from monitor.segments import Labels
 
 FORMAT = 1
 MAX_ROWS = 16_384  # at 50 bytes each, a frame stays under 900 KB
@@ -41,6 +42,7 @@ class Frame(msgspec.Struct, frozen=True):
     installation: str
     partitions: dict[str, int]  # of every source topic, whoever reads them; 0 if it does not exist
     spans: list[Span]
+    labels: Labels  # what the exposures' segment codes mean
     rows: bytearray
     sources: bytearray  # each row's index into spans
     offsets: bytearray

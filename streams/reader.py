@@ -18,8 +18,9 @@ from numpy.typing import DTypeLike
 
 from monitor.compiled import Array
 from monitor.layout import Layout
-from monitor.quantities import SECOND, micros
+from monitor.quantities import ALWAYS, SECOND, micros
 from monitor.rows import ROW, EventCounts
+from monitor.segments import Segments
 from streams.broker import EARLIEST, LATEST, REQUEST_TIMEOUT, Broker, Fetched, Partition, open_broker, open_producer
 from streams.cursors import Cursor, Slice, take_in_time_order
 from streams.dead_letters import DeadLetters
@@ -27,6 +28,7 @@ from streams.frames import FORMAT, OFFSET, SOURCE_INDEX, Frame, Span, encode_fra
 from streams.installation import Installation
 from streams.positions import Positions
 from streams.runtime import wall_clock
+from streams.selection import Selection
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +46,7 @@ class Reader:
         self._site, self._topics, self._layout = site, topics, layout
         self._owned_shards, self._rejects = owned_shards, rejects
         self._positions = Positions(site)
+        self._selection = Selection(layout, Segments(layout.plan.segments))
         self._partitions: dict[str, int] = {}
         self._cursors: dict[Partition, Cursor] = {}
 
@@ -83,15 +86,15 @@ class Reader:
             return
         stored = await self._positions.load([source_name(*each) for each in fresh])
         for partition, position in zip(fresh, stored, strict=True):
-            cursor = Cursor(partition, position, self._layout, self._site.shards)
+            cursor = Cursor(partition, position, self._selection, self._site.shards)
             if cursor.position.history_end is None and (start := self._start_time()) > 0:
                 _jump(cursor, await broker.offset_at(partition, start // 1000))
             self._cursors[partition] = cursor
 
     def _start_time(self) -> int:
         """No experiment needs records from before this."""
-        first_start = min(stage.shape.start for stage in self._layout.stages)
-        return min(first_start, wall_clock()) - micros(self._layout.plan.lateness)
+        since = min(micros(each.since) if each.since else ALWAYS for each in self._layout.plan.experiments.values())
+        return min(since, wall_clock()) - micros(self._layout.plan.lateness)
 
     async def _fetch(self, broker: Broker, cursors: list[Cursor]) -> None:
         is_idle = all(cursor.problem or (cursor.is_at_end and not cursor.slices) for cursor in cursors)
@@ -128,7 +131,8 @@ class Reader:
         for index, each in slices:
             self._pass(cursors[index], each)
         spans = [Span(cursor.name, cursor.sent, cursor.position, cursor.as_of) for cursor in cursors]
-        header = Frame(FORMAT, self._site.id, self._partitions, spans, bytearray(), bytearray(), bytearray())
+        labels = self._selection.segments.labels() if slices else {}
+        header = Frame(FORMAT, self._site.id, self._partitions, spans, labels, bytearray(), bytearray(), bytearray())
         frames = encode_frames(header, self._site.shards, *_columns(cursors, slices))
         async with asyncio.timeout(REQUEST_TIMEOUT):
             topic = self._site.frames_topic
@@ -144,7 +148,7 @@ class Reader:
         for reject in passed.rejects:
             self._rejects.put(cursor.name, *reject)
         before = cursor.position
-        counts = before.counts + EventCounts.of(passed.read, (reject.reason for reject in passed.rejects))
+        counts = before.counts + EventCounts.of(passed.read, (each.reason for each in passed.rejects), passed.excluded)
         cursor.position = replace(before, offset=before.base + passed.end, counts=counts, record_time=passed.time)
 
 

@@ -1,27 +1,51 @@
-"""What a shard publishes for the judge: absolute statistics, of the cells in use only."""
+"""What a shard publishes for the judge: absolute statistics, of the cells and buckets in use only.
+
+Sums are small and travel often. Details are the histograms and windows.
+"""
 
 import msgspec
 import numpy as np
 
 from monitor.compiled import Array
-from monitor.tally import SUMS, Tally, add_sums
+from monitor.tables import Tables
+from monitor.tally import Tally, add_sums
+from monitor.windows import clear_all_closed, set_clock
 
-_INTEGER = np.dtype("<i8")
-
-
-class _Sums(msgspec.Struct):
-    duplicates: int
-    unknown_variants: bytearray
-    cells: bytearray
-    units: bytearray
-    contaminated: bytearray
-    sums: bytearray
+_INDEX = np.dtype("<i4")
 
 
-class _Histograms(msgspec.Struct):
-    units: bytearray
-    buckets: bytearray  # flat indices of the buckets in use
-    counts: bytearray
+class _Sparse(msgspec.Struct, array_like=True):
+    """Some rows of an array."""
+
+    indices: bytearray
+    rows: bytearray
+
+    @staticmethod
+    def of(array: Array, indices: Array | None = None) -> "_Sparse":
+        indices = np.flatnonzero(array != 0) if indices is None else indices
+        return _Sparse(_raw(indices.astype(_INDEX)), _raw(array.take(indices, 0)))
+
+    def like(self, array: Array) -> tuple[Array, Array]:
+        indices = np.frombuffer(self.indices, _INDEX)
+        return indices, np.frombuffer(self.rows, array.dtype).reshape(len(indices), *array.shape[1:])
+
+    def add_to(self, array: Array) -> None:
+        indices, rows = self.like(array)
+        array[indices] += rows
+
+
+class _Details(msgspec.Struct):
+    clock: int
+    window_starts: list[float]
+    units: _Sparse
+    bins: _Sparse
+    values: _Sparse
+    windows: _Sparse
+
+
+_COUNTS = ("units", "contaminated", "excluded", "unknown_variants", "duplicates")
+_decode_sums = msgspec.msgpack.Decoder(dict[str, _Sparse]).decode
+_decode_details = msgspec.msgpack.Decoder(_Details).decode
 
 
 def _raw(array: Array) -> bytearray:
@@ -30,33 +54,42 @@ def _raw(array: Array) -> bytearray:
 
 def pack_sums(tally: Tally) -> bytes:
     cells = np.flatnonzero(tally.units)
-    columns = (tally.unknown_variants, cells, tally.units[cells], tally.contaminated[cells], tally.sums.take(cells, 0))
-    return msgspec.msgpack.encode(_Sums(int(tally.duplicates[0]), *map(_raw, columns)))
-
-
-def pack_histograms(tally: Tally) -> bytes:
-    buckets = np.flatnonzero(tally.histograms != 0)
-    return msgspec.msgpack.encode(_Histograms(*map(_raw, (tally.units, buckets, tally.histograms.take(buckets)))))
+    counts = {name: _Sparse.of(getattr(tally, name)) for name in (*_COUNTS, "opened")}
+    return msgspec.msgpack.encode(
+        counts | {name: _Sparse.of(getattr(tally, name), cells) for name in ("sums", "pairs")}
+    )
 
 
 def merge_sums(into: Tally, packed: list[bytes]) -> None:
     """Replace the sums of `into` with the shards' merged ones."""
-    for column in (into.units, into.contaminated, into.unknown_variants, into.duplicates, into.sums):
-        column.view(np.uint8).fill(0)
-    for each in packed:
-        part = msgspec.msgpack.decode(each, type=_Sums)
-        cells = np.frombuffer(part.cells, _INTEGER)
-        into.units[cells] += np.frombuffer(part.units, _INTEGER)
-        into.contaminated[cells] += np.frombuffer(part.contaminated, _INTEGER)
-        into.unknown_variants[:] += np.frombuffer(part.unknown_variants, _INTEGER)
-        into.duplicates[0] += part.duplicates
-        add_sums(into.sums, cells, np.frombuffer(part.sums, SUMS).reshape(len(cells), into.sums.shape[1]))
+    for name in (*_COUNTS, "opened", "sums", "pairs"):
+        getattr(into, name).view(np.uint8).fill(0)
+    for part in map(_decode_sums, packed):
+        for name in (*_COUNTS, "pairs"):
+            part[name].add_to(getattr(into, name))
+        add_sums(into.sums, *part["sums"].like(into.sums))
+        stages, opened = part["opened"].like(into.opened)
+        into.opened[stages] = np.where(into.opened[stages], np.minimum(into.opened[stages], opened), opened)
 
 
-def merge_histograms(into: Tally, packed: list[bytes]) -> None:
-    into.histograms.fill(0)
-    into.histogram_units.fill(0)
-    for each in packed:
-        part = msgspec.msgpack.decode(each, type=_Histograms)
-        into.histogram_units[:] += np.frombuffer(part.units, _INTEGER)
-        into.histograms.reshape(-1)[np.frombuffer(part.buckets, _INTEGER)] += np.frombuffer(part.counts, "<i4")
+def pack_details(tables: Tables, tally: Tally) -> bytes:
+    clear_all_closed(tables, tally)
+    counts = map(_Sparse.of, (tally.units, tally.bins, tally.values.reshape(-1)))
+    rows_per_cell = np.diff(tables.cells["first_window_row"], append=len(tally.windows))
+    windows = _Sparse.of(tally.windows, np.flatnonzero(np.repeat(tally.units, rows_per_cell)))
+    return msgspec.msgpack.encode(_Details(int(tally.clock[0]), tally.window_starts[0].tolist(), *counts, windows))  # type: ignore[call-arg]
+
+
+def merge_details(into: Tally, packed: list[bytes]) -> None:
+    """A shard that is still in an earlier window counts as idle in the current one, which favours neither arm."""
+    parts = list(map(_decode_details, packed))
+    for array in (into.detail_units, into.bins, into.values, into.windows, into.clock, into.window_starts):
+        array.fill(0)
+    set_clock(into, max((part.clock for part in parts), default=0))
+    into.windows_at[:] = into.clock[0]
+    for part in parts:
+        part.units.add_to(into.detail_units)
+        part.bins.add_to(into.bins)
+        part.values.add_to(into.values.reshape(-1))
+        rows, sums = part.windows.like(into.windows)
+        into.windows[rows] += sums * (part.window_starts == into.window_starts[0])

@@ -58,6 +58,9 @@ class Shard:
             unseen = np.frombuffer(frame.offsets, OFFSET) >= first_unseen[np.frombuffer(frame.sources, SOURCE_INDEX)]
             rows = rows if unseen.all() else rows.compress(unseen)
             arrived = max(self.sources.as_of.get(span.source, span.as_of) for span in frame.spans)
+            if frame.labels:
+                exposures = np.isin(rows["subject"], self.fold.layout.exposure_subjects)
+                rows["value"][exposures] = self.fold.segments.recode(rows["value"][exposures], frame.labels)
             self.fold.add(rows, arrived)
             self.changes += 1
             self.clock.observe(rows, arrived)

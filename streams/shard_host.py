@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterator, Set
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import msgspec
 from aiokafka.errors import OffsetOutOfRangeError
@@ -14,17 +14,20 @@ from monitor.layout import Layout
 from streams.broker import open_broker
 from streams.checkpoints import Checkpointer
 from streams.frames import FORMAT, decode_frame
+from streams.inquiry import Inquiry, Question, answer
 from streams.installation import Installation
 from streams.positions import Positions
-from streams.reports import pack_histograms, pack_sums
+from streams.reports import pack_details, pack_sums
 from streams.runtime import OUTAGES, ServiceError
 from streams.shard import Shard, Sources
 from streams.shard_store import ShardLost, ShardStore
 
 log = logging.getLogger(__name__)
 
-PUBLISH_INTERVAL = 0.1  # seconds, like the next
-HISTOGRAM_INTERVAL = 2.0
+PUBLISH_INTERVAL = 0.1  # seconds, like the next two
+LONGEST_DETAIL_INTERVAL = 3.0
+INQUIRY_INTERVAL = 0.5
+DETAIL_BYTES_PER_SECOND = 250_000  # a small plan's details go with every publication
 
 
 class RunningShard:
@@ -34,10 +37,11 @@ class RunningShard:
         self.has_news = False
         self.checkpoint_due = 0.0
         self._published_events = published_events
-        self._sums_at = self._histograms_at = -1  # the shard's `changes` when each was last published
-        self._histograms_due = 0.0
+        self._sums_at = self._details_at = -1  # the shard's `changes` when each was last published
+        self._details_due = 0.0
+        self._answered: Question | None = None
 
-    async def publish(self) -> None:
+    async def publish(self, question: Question | None) -> None:
         shard, progress = self.shard, self.shard.progress()
         if progress.events.read < self._published_events:
             return  # still recovering: statistics never go back
@@ -51,9 +55,13 @@ class RunningShard:
         if self._sums_at != shard.changes:
             self._sums_at = shard.changes
             fields |= {"sums": pack_sums(shard.fold.tally), "sums_version": version}
-        if self._histograms_at != shard.changes and time.monotonic() >= self._histograms_due:
-            self._histograms_at, self._histograms_due = shard.changes, time.monotonic() + HISTOGRAM_INTERVAL
-            fields |= {"histograms": pack_histograms(shard.fold.tally), "histograms_version": version}
+        if self._details_at != shard.changes and time.monotonic() >= self._details_due:
+            details = pack_details(shard.fold.layout.tables, shard.fold.tally)
+            pause = min(len(details) / DETAIL_BYTES_PER_SECOND, LONGEST_DETAIL_INTERVAL)
+            self._details_at, self._details_due = shard.changes, time.monotonic() + pause
+            fields |= {"details": details, "details_version": version}
+        if question and question != self._answered:
+            self._answered, fields["census"] = question, answer(shard.fold, question)
         await self.store.publish(fields)
 
 
@@ -81,15 +89,22 @@ class ShardHost:
             self._paused_until = time.monotonic() + 1
 
     async def keep_publishing(self) -> None:
+        inquiry, question, inquiry_due = Inquiry(self._site, self._layout), None, 0.0
+
+        async def publish(number: int, running: RunningShard) -> None:
+            with self._dropping_on_failure(number, running):
+                await running.publish(question)
+
         while True:
             await self._news.wait()
             self._news.clear()
-            started = time.process_time()
-            for number, running in self._still_owned():
-                if running.has_news:
-                    with self._dropping_on_failure(number, running):
-                        await running.publish()
-            await asyncio.sleep(max(PUBLISH_INTERVAL, min(1.0, time.process_time() - started)))
+            started = time.monotonic()
+            await asyncio.gather(*(publish(*each) for each in self._still_owned() if each[1].has_news))
+            if started >= inquiry_due:
+                inquiry_due = started + INQUIRY_INTERVAL
+                with suppress(*OUTAGES):
+                    question = await inquiry.open_question()
+            await asyncio.sleep(PUBLISH_INTERVAL)
 
     async def keep_checkpointing(self) -> None:
         while True:

@@ -8,6 +8,7 @@ import pytest
 from monitor.evidence import Freshness
 from monitor.fold import Fold
 from monitor.judge import Judge
+from monitor.keys import key_of
 from monitor.layout import Layout
 from monitor.plan_file import parse_plan
 from monitor.quantities import SECOND
@@ -94,9 +95,11 @@ def test_fewer_buyers_with_the_same_revenue_hold_and_do_not_abort():
     assert "Typical units" in experiment["decisions"][0]["reason"]
 
 
-def test_one_bot_does_not_abort():
+def test_one_bot_does_not_abort_and_is_reported():
     bot = [exposure("bot", "treatment", T0)] + [event("error", "bot", T0 + n / 100) for n in range(50_000)]
-    assert judged(plan("{errors: {}}"), visitors(5000, SAME, seed=7, name="error") + bot)["decisions"] == []
+    [warning] = judged(plan("{errors: {}}"), visitors(5000, SAME, seed=7, name="error") + bot)["decisions"]
+    assert (warning["action"], warning["cause"], warning["variant"]) == ("warn", "outlier", "treatment")
+    assert warning["details"]["unit_key"] == f"{key_of('bot') % 2**64:016x}"
 
 
 def test_repeated_exposures_change_nothing():

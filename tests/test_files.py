@@ -3,8 +3,12 @@ import gzip
 import numpy as np
 import pytest
 
+from monitor.layout import Layout
+from monitor.plan_file import parse_plan
+from monitor.segments import Segments
 from streams.files import UnusableFile, read_file
-from tests.helpers import event, exposure, json_lines, rows_of
+from streams.selection import Selection
+from tests.helpers import event, exposure, json_lines, plan, rows_of
 
 EVENTS = [
     exposure("u1", "treatment", "2027-01-04T10:00:00Z"),
@@ -25,10 +29,10 @@ SEMICOLONS = CSV.replace(",", ";")
 def read(tmp_path, name, content):
     path = tmp_path / name
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    batches = list(read_file(path, lambda _: None))
+    batches = list(read_file(path, Selection(Layout(parse_plan(plan())), Segments([])), lambda _: None))
     rows = np.concatenate([batch.rows for batch in batches])
     rejects = [(reject.line, reject.reason) for batch in batches for reject in batch.rejects]
-    return rows[rows["unit"] != 0].tolist(), sum(batch.counts.read for batch in batches), rejects
+    return rows.tolist(), sum(batch.counts.read for batch in batches), rejects
 
 
 @pytest.mark.parametrize(
@@ -37,6 +41,7 @@ def read(tmp_path, name, content):
         ("plain.jsonl", JSON),
         ("no-extension", JSON),
         ("windows.jsonl", "\ufeff" + JSON.replace("\n", "\r\n")),
+        ("old-mac.jsonl", JSON.replace("\n", "\r")),
         ("blank-lines.jsonl", "\n" + JSON.replace("\n", "\n  \n")),
         ("no-last-newline.jsonl", JSON.strip()),
         ("zipped.jsonl.gz", gzip.compress(JSON.encode(), mtime=0)),
@@ -50,6 +55,7 @@ def read(tmp_path, name, content):
         ("decimal-comma.csv", SEMICOLONS.replace("1234.5", "1234,5")),
         ("grouped-european.csv", SEMICOLONS.replace("1234.5", "1.234,50")),
         ("grouped.csv", CSV.replace("1234.5", '"1,234.50"')),
+        ("grouped-by-space.csv", SEMICOLONS.replace("1234.5", "1\u202f234,50")),
         ("header-case.csv", HEADER.title() + ROWS),
         ("spaces.csv", CSV.replace(",", " , ")),
         ("title.csv", "Checkout events,,,\n\n" + CSV),

@@ -6,16 +6,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from monitor.buckets import BUCKET_VALUES, BUCKETS_PER_SIGN
 from monitor.decisions import Standing
 from monitor.evidence import Freshness
 from monitor.fold import Fold
 from monitor.keys import key_of, shard_of
-from monitor.layout import NEW, RETURNING, SETTLING, Layout
+from monitor.layout import Layout
 from monitor.plan_file import parse_plan
 from monitor.quantities import SECOND
 from monitor.rows import EventCounts
 from monitor.status import build_status
-from monitor.tally import BUCKET_VALUES, BUCKETS_PER_SIGN, SUMS, add_sums, means_and_squares
+from monitor.tables import NEW, RETURNING, SETTLING
+from monitor.tally import empty_tally
+from streams.reports import merge_sums, pack_sums
 from tests.helpers import ARMS, EVEN, METRICS, METRICS_YAML, at, event, exposure, plan, rows_of
 from tests.recount import assert_matches, unit_totals
 
@@ -37,9 +40,16 @@ def status(fold, now=0):
 
 
 def moments(tally):
-    means, squares = np.empty(tally.sums.shape), np.empty(tally.sums.shape)
-    means_and_squares(tally.sums, tally.units.astype(float), means, squares)
-    return np.nan_to_num(means), np.nan_to_num(squares)
+    """Each cell's and slot's mean, and squares around it."""
+    sums, units = tally.sums, np.maximum(1, tally.units)[:, None]
+    nonzero, first, second = sums["nonzero"], *(sums[name] * (sums["nonzero"] > 0) for name in ("s1", "s2"))
+    means = (first + nonzero * sums["shift"]) / units
+    gap = sums["shift"] - means
+    return means, second + gap * (2 * first + nonzero * gap) + (units - nonzero) * means**2
+
+
+def slot(metric):
+    return ONE_STAGE.tables.readings["x"][ONE_STAGE.reading_of["e"][metric]]
 
 
 units, times = st.sampled_from("abc"), st.integers(0, 99)
@@ -56,8 +66,10 @@ def test_order_batching_and_duplicates_change_nothing(events, rng):
     rng.shuffle(shuffled)
     cut = rng.randint(0, len(shuffled))
     out_of_order = folded(TWO_STAGES, shuffled[:cut], shuffled[cut:]).tally
-    for name in ("units", "contaminated", "histograms"):
+    for name in ("units", "contaminated", "bins"):
         assert (getattr(in_order, name) == getattr(out_of_order, name)).all(), name
+    for name in ("p", "pp", "xp"):
+        np.testing.assert_allclose(in_order.sums[name], out_of_order.sums[name], rtol=1e-5, atol=0.05)
     np.testing.assert_allclose(moments(in_order), moments(out_of_order), atol=1e-7)
 
 
@@ -90,7 +102,7 @@ def test_totals_stay_exact_while_every_table_grows():
 def test_squares_are_of_unit_totals_not_of_events():
     batches = [exposure("a", "control", 0), exposure("b", "control", 0), event("purchase", "a", 1, value=3)]
     means, squares = moments(folded(ONE_STAGE, batches, [event("purchase", "a", 2, value=4)]).tally)
-    revenue = ONE_STAGE.slot_of["e"]["revenue"]
+    revenue = slot("revenue")
     assert squares[0, revenue] + 2 * means[0, revenue] ** 2 == 49
 
 
@@ -108,7 +120,7 @@ def test_variance_survives_large_values_and_a_refunded_outlier(centre, outlier_f
     )
     _, squares = moments(fold.tally)
     expected = statistics.pvariance([*values, centre]) * (len(values) + 1)
-    assert squares[0, ONE_STAGE.slot_of["e"]["revenue"]] == pytest.approx(expected, rel=1e-6)
+    assert squares[0, slot("revenue")] == pytest.approx(expected, rel=1e-6)
 
 
 def test_shards_merge_to_the_whole():
@@ -116,20 +128,21 @@ def test_shards_merge_to_the_whole():
     events = [exposure(unit, "control", 0) for unit in range(3000)]
     events += [event("purchase", unit, 1, value=1e9 + rng.gauss(0, 1)) for unit in range(3000)]
     rows, whole = rows_of(events), folded(ONE_STAGE, events).tally
-    merged = np.zeros(whole.sums.shape, SUMS)
+    merged, packed = empty_tally(ONE_STAGE), []
     for shard in range(4):  # the last is empty
         fold = Fold(ONE_STAGE)
         fold.add(rows[shard_of(rows["unit"], 3) == shard], arrived=0)
         assert 900 < fold.tally.units[0] < 1100 or shard == 3
-        add_sums(merged, np.arange(len(merged)), fold.tally.sums)
-    np.testing.assert_allclose(moments(whole._replace(sums=merged)), moments(whole), rtol=1e-9)
+        packed.append(pack_sums(fold.tally))
+    merge_sums(merged, packed)
+    np.testing.assert_allclose(moments(merged), moments(whole), rtol=1e-9)
 
 
 @pytest.mark.parametrize("total", [0.01, 1, 1.18, 1.2, 3, 1000.5, -7, 1e12])
 def test_a_total_joins_the_nearest_bucket_in_log_scale(total):
     fold = folded(ONE_STAGE, [exposure("a", "control", 0), event("purchase", "a", 1, value=total)])
     [bucket] = np.flatnonzero(
-        fold.tally.histograms[ONE_STAGE.tables.histogram_rows[0, ONE_STAGE.slot_of["e"]["revenue"]]]
+        fold.tally.bins[ONE_STAGE.tables.slots["histogram"][0, slot("revenue")] :][: 2 * BUCKETS_PER_SIGN]
     )
     assert bucket == np.abs(np.log(BUCKET_VALUES / abs(total))).argmin() + BUCKETS_PER_SIGN * (total < 0)
 
@@ -164,11 +177,12 @@ def test_events_are_remembered_for_the_lateness_and_no_longer(read_until, orders
 
 
 def test_units_that_never_enrol_give_their_memory_back():
-    fold = Fold(ONE_STAGE)
+    fold = Fold(Layout(parse_plan(plan("{errors: {}}") + "history: 1h")))
     for hour in range(50):
         fold.forget(hour * 3600 * SECOND)
         fold.add(rows_of([event("error", f"{hour}-{n}", 1, id=n) for n in range(1000)]), hour * 3600 * SECOND)
-    assert max(len(fold.state.units.table), len(fold.state.recent.rows), len(fold.state.recent.ids)) <= 8192
+    assert max(len(fold.state.units.table), len(fold.state.recent.rows), len(fold.state.recent.ids)) <= 16_384
+    assert fold.state.units.usage["tracks"][0] <= 16_384
 
 
 def test_an_id_is_a_duplicate_only_for_the_same_unit_and_event():

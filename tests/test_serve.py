@@ -189,7 +189,12 @@ def test_only_committed_well_formed_records_count(deployment, topics):
     worker = deployment.serve(plan())
     status = worker.status_after(len(good) + len(bad))
     assert status["events"]["read"] == len(good) + len(bad)
-    assert status["events"]["rejected_by_reason"] == {"invalid_json": 3, "not_an_object": 1, "missing_unit": 1}
+    assert status["events"]["rejected_by_reason"] == {
+        "invalid_json": 2,
+        "not_utf8": 1,
+        "not_an_object": 1,
+        "missing_unit": 1,
+    }
     assert_matches(status["experiments"]["e"], unit_totals(good, "e", ARMS, METRICS))
     letters = read_topic(deployment, f"{deployment.name}-rejected", len(bad))
     assert [each.value() for each in letters] == bad

@@ -7,15 +7,16 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from monitor.decisions import Standing
 from monitor.evidence import Freshness
 from monitor.fold import Fold
 from monitor.history import History
-from monitor.interval import Arms, ratio_intervals
 from monitor.judge import Judge
 from monitor.keys import key_of
 from monitor.layout import Layout
 from monitor.plan_file import parse_plan
 from monitor.rows import ROW, EventCounts
+from monitor.status import build_status
 from tests.helpers import plan
 
 THETAS = 2.0 ** np.arange(-9, 3)
@@ -40,7 +41,7 @@ def as_rows(treated, totals, name="purchase"):
 def findings(layout, rows):
     fold, judge = Fold(layout), Judge(layout)
     fold.add(rows, arrived=0)
-    judge.look(fold.tally, fold.tally.units, 0, Freshness())
+    judge.weigh(fold.tally, [0], 0)
     return judge.findings
 
 
@@ -64,7 +65,7 @@ def test_binary_evidence_is_the_per_unit_formula(metric, name, side, percent):
     expected = mixture(scores[treated].sum(), scores, np.ones(5000), percent / 100)
     found = findings(layout_for(metric, percent), as_rows(treated, totals, name)).harms[0]
     assert expected > 5
-    assert math.exp(found["log_raw"]) == pytest.approx(expected, rel=1e-6)
+    assert math.exp(found["log_evidence"]) == pytest.approx(0.8 * expected, rel=1e-6)
 
 
 @pytest.mark.parametrize(("better", "refunds"), [("higher", False), ("higher", True), ("lower", False)])
@@ -82,31 +83,31 @@ def test_raw_and_capped_evidence_for_sums(better, refunds):
     span = math.sqrt(skew**2 + 4 * variance)
     bins = np.array([skew - span, skew + span]) / 2
     raw = mixture(scores[treated].sum(), bins, 20_000 * np.abs(bins[::-1]) / span, 0.5)
-    assert math.exp(found["log_raw"]) == pytest.approx(raw, rel=1e-6)
+    assert math.exp(found["log_evidence"]) == pytest.approx(0.8 * raw, rel=1e-6)
 
     sizes = np.where(totals != 0, 2 ** (np.round(2 * np.log2(np.abs(totals) + 1e-300)) / 2), 0)
     capped = np.sign(totals) * np.minimum(sizes, np.quantile(sizes[sizes > 0], 0.9, method="inverted_cdf"))
     scores = side * (capped - capped.mean())
-    assert math.exp(found["log_capped"]) == pytest.approx(mixture(scores[treated].sum(), scores, np.ones(20_000), 0.5))
+    assert math.exp(found["log_typical"]) == pytest.approx(mixture(scores[treated].sum(), scores, np.ones(20_000), 0.5))
 
 
 def test_evidence_averages_at_most_one_over_all_assignments():
     layout, totals = layout_for("revenue", 50), np.array([0, 0, 0, 0, 0, 0, 1, 2, 4, 64, 4096.0])
     assignments = itertools.product([False, True], repeat=len(totals))
     evidence = [
-        math.exp(findings(layout, as_rows(np.array(each), totals)).harms[0]["log_capped"]) for each in assignments
+        math.exp(findings(layout, as_rows(np.array(each), totals)).harms[0]["log_typical"]) for each in assignments
     ]
     assert 0 < np.mean(evidence) <= 1
 
 
 @pytest.mark.parametrize(("percent", "treated", "total"), [(50, 4800, 10_000), (50, 5200, 10_000), (5, 400, 10_000)])
 def test_mismatch_evidence_is_the_binomial_likelihood_ratio(percent, treated, total):
-    p, tilts = percent / 100, 0.005 * 2.0 ** np.arange(10)
-    shares = p * np.exp(np.r_[tilts, -tilts]) / (1 - p + p * np.exp(np.r_[tilts, -tilts]))
+    p, tilts = percent / 100, np.sign(treated - total * percent / 100) * 0.005 * 2.0 ** np.arange(10)
+    shares = p * np.exp(tilts) / (1 - p + p * np.exp(tilts))
     ratios = stats.binom.pmf(treated, total, shares) / stats.binom.pmf(treated, total, p)
-    expected = np.tile([4, 6, 6, 6, 4, 2, 1, 1, 1, 1], 2) / 64 @ ratios
-    found = findings(layout_for("conversion", percent), as_rows(np.arange(total) < treated, np.zeros(total))).ratios[0]
-    assert math.exp(found["log_sure"]) == pytest.approx(expected, rel=1e-6)
+    expected = np.array([4, 6, 6, 6, 4, 2, 1, 1, 1, 1]) / 64 @ ratios
+    found = findings(layout_for("conversion", percent), as_rows(np.arange(total) < treated, np.zeros(total))).stages[0]
+    assert math.exp(found["log_sure"]) == pytest.approx(0.8 * expected, rel=1e-6)
 
 
 def watch(layout, treated, totals):
@@ -154,19 +155,21 @@ def test_replay_aborts_within_two_percent_of_a_look_after_every_unit():
     assert np.median(delays) <= 0.02
 
 
-@pytest.mark.parametrize(("lift", "share"), [(0, 0.5), (-0.3, 0.5), (0.5, 0.05)])
-def test_intervals_cover_the_lift_at_every_look(lift, share):
-    rng, runs = np.random.default_rng(6), 400
-    steps = np.diff(np.geomspace(200, 200_000, 40).astype(int), prepend=0)
-    arms = []
-    for portion, rate in ((1 - share, 0.1), (share, 0.1 * (1 + lift))):
-        added = np.tile(np.ceil(portion * steps).astype(int), (runs, 1))
-        units, hits = added.cumsum(1).ravel(), rng.binomial(added, rate).cumsum(1).ravel()
-        arms.append(Arms(units.astype(float), hits / units, hits * (1 - hits / units)))
-    low, high = (ends.reshape(runs, -1) - 1 for ends in ratio_intervals(*arms, np.full(runs * len(steps), 0.05)))
+@pytest.mark.parametrize(("lift", "percent"), [(0, 50), (-0.3, 50), (0.5, 5)])
+def test_intervals_cover_the_lift_at_every_look(lift, percent):
+    rng, layout, ends = np.random.default_rng(6), layout_for("conversion", percent), []
+    for _ in range(200):
+        treated = rng.random(40_000) < percent / 100
+        rows, fold = as_rows(treated, 1.0 * (rng.random(40_000) < 0.2 * (1 + lift * treated))), Fold(layout)
+        ends.append([])
+        for part in np.split(rows, np.searchsorted(rows["ts"], np.geomspace(200, 30_000, 15))):
+            fold.add(part, arrived=0)
+            status = build_status(layout, fold.tally, EventCounts(), {"e": Standing()}, 0, Freshness())
+            ends[-1].append(status["experiments"]["e"]["metrics"]["conversion"]["treatment"]["interval"] or [-1, 99])
+    low, high = np.moveaxis(np.array(ends), 2, 0)
     assert (low > lift).any(1).mean() <= 0.05
     assert (high < lift).any(1).mean() <= 0.05
-    assert np.all(high[:, -1] - low[:, -1] < 0.3)
+    assert np.all(high[:, -1] - low[:, -1] < 0.45)
 
 
 def test_an_interval_is_unknown_for_few_units_and_reaches_minus_one_for_no_events():

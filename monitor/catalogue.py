@@ -1,0 +1,62 @@
+"""A plan's measures and series, numbered, and what each event does to them."""
+
+import numpy as np
+
+from monitor.compiled import Array
+from monitor.measures import TAIL, Measure, Series, recipe_of
+from monitor.plan import Plan
+from monitor.tables import MEASURE, SELECTOR, SERIES, TERM
+
+
+def window_rows(series: Series) -> int:
+    return 9 if series.y else 1 if series.x.is_binary else 3
+
+
+class Catalogue:
+    def __init__(self, plan: Plan) -> None:
+        self.recipes = {name: recipe_of(metric, plan.metrics) for name, metric in plan.metrics.items()}
+        guardrails = dict.fromkeys(name for each in plan.experiments.values() for name in each.guardrails)
+        guarded = [self.recipes[name] for name in guardrails]
+        windowed = dict.fromkeys(each for recipe in guarded for each in (recipe.recent, recipe.trend) if each)
+        self.series = {each: index for index, each in enumerate(windowed)}
+
+        with_priors = [recipe.tested for recipe in guarded if plan.history and not recipe.tested.y]
+        tracked = {measure for each in (*windowed, *with_priors) for measure in each.measures()}
+        used = tracked | {m for each in self.recipes.values() for m in each.plain.measures() + each.tested.measures()}
+        ordered = sorted(used, key=lambda measure: (bool(measure.terms), measure.name))
+        self.measures = {measure: index for index, measure in enumerate(ordered)}
+        # Tracks are what a unit keeps whichever experiments it is in: its history, and its window totals.
+        self.tracks = [measure for measure in ordered if measure in tracked and not measure.terms]
+        self.tracked_tails = [measure for measure in self.tracks if measure.kind == TAIL]
+        self.selectors = list(dict.fromkeys(measure.selector for measure in ordered if measure.selector))
+
+    def tables(self) -> dict[str, Array]:
+        steps: list[int] = []
+        updates: list[int] = []
+        selectors = []
+        for selector in self.selectors:
+            firsts = len(steps), len(updates)
+            steps += [n for each, n in self.measures.items() if selector in (m.selector for m in each.with_parts())]
+            updates += [n for each, n in self.series.items() if selector in (m.selector for m in each.measures())]
+            selectors.append((firsts[0], len(steps), firsts[1], len(updates)))
+
+        terms: list[tuple[int, float]] = []
+        measures = []
+        for each in self.measures:
+            first_term = len(terms)
+            terms += [(self.measures[part], weight) for part, weight in each.terms]
+            track, values = _position(each, self.tracks), _position(each, self.tracked_tails)
+            measures.append((each.kind, each.window, track, first_term, len(terms), values, each.ceiling, each.q))
+        series = [(self.measures[s.x], self.measures[s.y] if s.y else -1, window_rows(s)) for s in self.series]
+        return {
+            "selectors": np.array(selectors, SELECTOR),
+            "steps": np.array(steps, np.int64),
+            "updates": np.array(updates, np.int64),
+            "measures": np.array(measures, MEASURE),
+            "terms": np.array(terms, TERM),
+            "series": np.array(series, SERIES),
+        }
+
+
+def _position(measure: Measure, among: list[Measure]) -> int:
+    return among.index(measure) if measure in among else -1

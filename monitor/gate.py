@@ -1,0 +1,108 @@
+"""Whether a stage has shown enough for the ramp to take its next step, and what it still lacks."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from monitor.decisions import Standing
+from monitor.evidence import Freshness
+from monitor.layout import Layout, StageView
+from monitor.plan import Experiment, Plan
+from monitor.proof import PROOF, fill_proofs
+from monitor.quantities import SECOND, micros
+from monitor.tables import GUARDRAIL
+from monitor.tally import Tally
+
+Gate = dict[str, Any]
+_FULL_RISK_PERCENT = 50
+
+
+def least_hold(plan: Plan, experiment: Experiment, number: int) -> int:
+    """A stage's `hold`, or as long as events take to happen and to arrive if that is longer."""
+    metrics = [plan.metrics[name] for name in experiment.guardrails]
+    metrics += [plan.metrics[part] for metric in metrics for part in metric.parts]
+    window = max((micros(metric.window) for metric in metrics if metric.window), default=0)
+    return max(micros(experiment.ramp[number].hold), micros(plan.lateness) + window)
+
+
+def assess_gates(
+    layout: Layout, tally: Tally, standings: Mapping[str, Standing], now: int, freshness: Freshness
+) -> dict[str, Gate | None]:
+    """For each experiment's current stage. One that compares nothing has no gate."""
+    stages = [layout.stage_at(name, now) for name in layout.names]
+    asked = [row for stage in stages for row in _proofs_needed(layout.plan, stage)]
+    proofs = np.array(asked, PROOF)
+    fill_proofs(layout.tables, tally, proofs)
+    found: dict[int, list[tuple[int, float, float]]] = {stage.index: [] for stage in stages}
+    for stage, test, tolerance, _, growth in proofs.tolist():
+        found[stage].append((test, tolerance, growth))
+    return {
+        name: _gate(layout, tally, stage, found[stage.index], standings[name], now, freshness)
+        for name, stage in zip(layout.names, stages, strict=True)
+    }
+
+
+def _proofs_needed(plan: Plan, stage: StageView) -> list[tuple[int, int, float, float, float]]:
+    experiment, rows = plan.experiments[stage.shape.experiment], []
+    following = experiment.ramp[stage.number + 1 :]
+    for test, (role, variant, metric) in stage.tests.items():
+        if role == GUARDRAIL and (tolerance := experiment.guardrails[metric].tolerance):
+            percent = following[0].split.get(variant) if following else _FULL_RISK_PERCENT
+            if percent:
+                scaled = tolerance * max(1, _FULL_RISK_PERCENT / percent)
+                rows.append((stage.index, test, scaled, -math.log(experiment.alpha), math.nan))
+    return rows
+
+
+def _gate(
+    layout: Layout,
+    tally: Tally,
+    stage: StageView,
+    proofs: list[tuple[int, float, float]],
+    standing: Standing,
+    now: int,
+    freshness: Freshness,
+) -> Gate | None:
+    experiment = layout.plan.experiments[stage.shape.experiment]
+    if not experiment.treatments(stage.number):
+        return None
+    units, opened = int(tally.units[stage.cells].sum()), int(tally.opened[stage.index]) * SECOND
+    elapsed = max(0, now - max(opened, stage.shape.start)) if opened else 0
+    hold_left = max(0, least_hold(layout.plan, experiment, stage.number) - elapsed)
+
+    guardrails: dict[str, dict[str, Any]] = {}
+    for test, tolerance, growth in proofs:
+        _, variant, metric = stage.tests[test]
+        needed = None if math.isnan(growth) else math.ceil(units * (growth - 1))
+        guardrails.setdefault(metric, {})[variant] = {"tolerance": tolerance, "units_needed": needed}
+    unproven = list(dict.fromkeys(stage.tests[test].metric for test, _, growth in proofs if growth != 1))
+    is_proven = bool(proofs) and not unproven
+    growth = 1 if experiment.gate == "soak" else float(np.max([each for *_, each in proofs] or math.nan))
+    is_known = opened and not math.isnan(growth)
+
+    if standing.aborts or standing.holds:
+        verdict, reason = "closed", f"The experiment is {'aborted' if standing.aborts else 'held'}."
+    elif freshness.state != "current":
+        verdict, reason = "waiting", f"The data is not current: {freshness.detail}."
+    elif not opened or not tally.units[stage.cells[:, 0]].any():
+        verdict, reason = "waiting", "Too few units have enrolled."
+    elif not proofs and experiment.gate == "proof":
+        verdict, reason = "waiting", "No guardrail has a tolerance, so nothing can be proven; give one or `gate: soak`."
+    elif unproven and experiment.gate == "proof":
+        verdict, reason = "waiting", f"Harm beyond the tolerance is not ruled out for {', '.join(unproven)}."
+    elif hold_left:
+        verdict, reason = "waiting", "The stage has not run its hold."
+    elif is_proven:
+        verdict, reason = "open", "Every guardrail rules out harm beyond its tolerance."
+    else:
+        verdict, reason = "open", "The hold passed quietly. Safety is unproven."
+    return {
+        "verdict": verdict,
+        "proven": is_proven,
+        "reason": reason,
+        "units_needed": math.ceil(units * (growth - 1)) if is_known else None,
+        "seconds_needed": math.ceil(max(hold_left, elapsed * (growth - 1)) / SECOND) if is_known else None,
+        "guardrails": guardrails,
+    }
