@@ -26,8 +26,6 @@ class SecretError(Exception):
 
 
 def load_secret(name: str, receiver: Receiver, plan_folder: Path) -> bytes:
-    if (receiver.secret_file or "").startswith("whsec_"):
-        raise SecretError(f"receiver {name}: secret_file takes the path of a file, not the secret itself")
     place = receiver.secret_env or str(plan_folder / str(receiver.secret_file))
     try:
         text = os.environ[place].encode() if receiver.secret_env else Path(place).read_bytes()

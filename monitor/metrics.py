@@ -39,8 +39,8 @@ def _listed(given: object) -> object:
 
 class Condition(Section):
     among: Annotated[list[str | None] | None, BeforeValidator(_listed)] = Field(None, alias="in", min_length=1)
-    outside: Annotated[list[str | None], BeforeValidator(_listed)] = Field([], alias="not")
-    contains: Annotated[list[Name], BeforeValidator(_listed)] = []
+    outside: Annotated[list[str | None], BeforeValidator(_listed)] = Field([], alias="not", min_length=1)
+    contains: Annotated[list[Name], BeforeValidator(_listed)] = Field([], min_length=1)
     min: float | None = None
     max: float | None = None
 
@@ -48,7 +48,9 @@ class Condition(Section):
         plain = comparable(value)
         if self.among is not None and plain not in map(comparable, self.among):
             return False
-        if self.contains and not any(each.lower() in str(value or "").lower() for each in self.contains):
+        # False, 0 and 0.0 share one key where results are remembered, so they must give one result.
+        text = "" if value is None else str(int(value) if value in (0, 1) else value).lower()
+        if self.contains and not any(each.lower() in text for each in self.contains):
             return False
         if self.min is not None or self.max is not None:
             try:
@@ -60,15 +62,19 @@ class Condition(Section):
         return plain not in map(comparable, self.outside)
 
     def contradictions(self) -> Iterator[tuple[Place, str]]:
-        if not self.model_fields_set:
+        if not self.model_dump(exclude_defaults=True):
             yield (), "give a value, a list of values, or one of: in, not, contains, min, max"
         elif self.min is not None and self.max is not None and self.min > self.max:
             yield ("max",), "is below min, so nothing would match"
 
 
-Where = dict[
-    Name, Annotated[Condition, BeforeValidator(lambda given: given if isinstance(given, dict) else {"in": given})]
-]
+def _condition(given: object) -> object:
+    if given is None:  # more often forgotten than meant, and under `exclude` it would drop nearly everything
+        raise ValueError("is empty")
+    return given if isinstance(given, dict) else {"in": given}
+
+
+Where = dict[Name, Annotated[Condition, BeforeValidator(_condition)]]
 
 
 def _refuse_exposures(event: str | None) -> Iterator[tuple[Place, str]]:

@@ -127,6 +127,8 @@ class Receiver(Section):
             yield (), "say where the signing secret is with exactly one of secret_env and secret_file"
         elif (self.secret_env or "").startswith("whsec_"):
             yield ("secret_env",), "takes the name of an environment variable, not the secret itself"
+        elif (self.secret_file or "").startswith("whsec_"):
+            yield ("secret_file",), "takes the path of a file, not the secret itself"
 
 
 class Exclusion(Section):
@@ -161,6 +163,14 @@ class Plan(Section):
         named = [*experiment.guardrails, *experiment.invariants, *experiment.metrics]
         parts = [part for name in named if name in self.metrics for part in self.metrics[name].parts]
         return list(dict.fromkeys(named + parts))
+
+    def least_hold(self, experiment: Experiment, number: int) -> timedelta:
+        """A stage's `hold`, or if longer, the time for flags to settle and for events to happen and arrive."""
+        metrics = [self.metrics[name] for name in experiment.guardrails]
+        metrics += [self.metrics[part] for metric in metrics for part in metric.parts]
+        window = max((metric.window for metric in metrics if metric.window), default=timedelta(0))
+        settle = experiment.settle if number > next(iter(experiment.schedule())) else timedelta(0)
+        return max(experiment.ramp[number].hold, settle + window + self.lateness)
 
     def contradictions(self) -> Iterator[tuple[Place, str]]:
         for place, metric in self._references():

@@ -13,6 +13,7 @@ from monitor.section import Contradictions, Place, suggest
 MAX_VALUES = 1_000_000  # after aliases are expanded
 MAX_DEPTH = 20
 MAX_PROBLEMS_SHOWN = 20
+_NO_BREAK_SPACE = "has a no-break space (U+00A0); replace it with a plain one"
 
 
 class PlanError(Exception):
@@ -24,8 +25,7 @@ def parse_plan(source: bytes | str, filename: str = "plan") -> Plan:
     try:
         root = yaml.compose(source, Loader=yaml.CSafeLoader)
     except yaml.MarkedYAMLError as error:
-        hint = "; indent with spaces, not tabs" if "cannot start any token" in str(error.problem) else ""
-        raise PlanError(f"{document.at(error.problem_mark)}: not valid YAML: {error.problem}{hint}") from None
+        raise PlanError(f"{document.at(error.problem_mark)}: not valid YAML: {_cause(source, error)}") from None
     except yaml.YAMLError:
         raise PlanError(f"{filename}: not text that YAML can read; save it as UTF-8") from None
     if not isinstance(root, yaml.MappingNode):
@@ -37,6 +37,21 @@ def parse_plan(source: bytes | str, filename: str = "plan") -> Plan:
     if (hidden := len(problems) - MAX_PROBLEMS_SHOWN) > 0:
         problems[MAX_PROBLEMS_SHOWN:] = [f"and {hidden} more"]
     raise PlanError("\n".join(problems))
+
+
+def _cause(source: bytes | str, error: yaml.MarkedYAMLError) -> str:
+    """The parser's own words seldom name what pasting brings along."""
+    lines = (source if isinstance(source, str) else source.decode("utf-8-sig", "replace")).split("\n")
+    # The parser may stumble only on the line after the mistake.
+    marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark]
+    suspects = [line.partition("#")[0] for at in marks for line in lines[max(0, at - 1) : at + 1]]
+    if any(line.lstrip().startswith("```") for line in suspects):
+        return "remove the Markdown code fence (```) around the plan"
+    if any("\xa0" in line for line in suspects):
+        return f"this line or the one before {_NO_BREAK_SPACE}"
+    if any(line.lstrip(" ").startswith("\t") for line in suspects):
+        return "indent with spaces, not tabs"
+    return f"{error.problem}{'; quote a value that starts with @, % or `' * ('any token' in str(error.problem))}"
 
 
 class _Document:
@@ -69,7 +84,12 @@ class _Document:
             return [self.read(item, (*place, index), depth + 1) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
             return self._read_mapping(node, place, depth + 1)
-        return None if node.tag.endswith(":null") else node.value
+        return None if node.tag.endswith(":null") else self._text(node)
+
+    def _text(self, node: yaml.Node) -> str:
+        if "\xa0" in node.value and not getattr(node, "style", None):
+            raise PlanError(f"{self.at(node.start_mark)}: {_NO_BREAK_SPACE}, or quote the text")
+        return str(node.value)
 
     def _read_mapping(self, node: yaml.MappingNode, place: Place, depth: int) -> dict[str, Any]:
         own: dict[str, Any] = {}
@@ -83,7 +103,7 @@ class _Document:
                         raise PlanError(f"{self.at(key.start_mark)}: `<<` takes an alias of a mapping")
                     inherited = self.read(parent, place, depth) | inherited
                 continue
-            self.marks[*place, key.value] = key.start_mark
+            self.marks[*place, self._text(key)] = key.start_mark
             if key.value in own:
                 raise PlanError(self.describe((*place, key.value), "appears twice; remove or rename one"))
             own[key.value] = self.read(value, (*place, key.value), depth)
@@ -96,12 +116,16 @@ def _problems(errors: list[ErrorDetails]) -> Iterator[tuple[Place, str]]:
         cause = error.get("ctx", {}).get("error")
         if isinstance(cause, Contradictions):
             yield from (((*place, *below), message) for below, message in cause.problems)
+        elif given is None and error["type"] not in ("extra_forbidden", "literal_error", "dict_type", "model_type"):
+            hint = ", or write [null] to match a missing property" if place[-2:-1] == ("where",) else ""
+            yield place, f"is empty; give it a value{hint}"
         elif cause and isinstance(cause, ValueError):
             yield place, str(cause)
         elif error["type"] == "extra_forbidden":
             yield place, f"unknown key; {suggest(str(place[-1]), _keys_of(_type_at(place[:-1])))}"
         elif error["type"] == "literal_error":
-            yield place, f"{given!r} is not allowed; {suggest(str(given), get_args(_type_at(place)))}"
+            problem = "is empty" if given is None else f"{given!r} is not allowed"
+            yield place, f"{problem}; {suggest(str(given or ''), get_args(_type_at(place)))}"
         elif error["type"] == "missing":
             yield place, "is required; add it"
         elif error["type"] in ("dict_type", "model_type"):

@@ -1,5 +1,6 @@
 """Durations, percentages and instants, as a plan writes them and as the code counts them."""
 
+import math
 import re
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
@@ -25,6 +26,16 @@ def micros(moment: datetime | timedelta) -> int:
 
 def iso(time: int) -> str:
     return (EPOCH + time * MICROSECOND).isoformat().replace("+00:00", "Z")
+
+
+def in_words(seconds: float) -> str:
+    """As a plan would write it, to the two largest units."""
+    parts, rest = list[str](), math.ceil(seconds)
+    for unit in "dhms":
+        count, rest = divmod(rest, int(_SECONDS_IN[unit]))
+        if count or parts:
+            parts.append(f"{count:,}{unit}" if count else "")
+    return "".join(parts[:2]) or "0s"
 
 
 def _duration(written: object) -> timedelta:
