@@ -9,22 +9,15 @@ import numpy as np
 from monitor.decisions import Standing
 from monitor.evidence import Freshness
 from monitor.layout import Layout, StageView
-from monitor.plan import Experiment, Plan
+from monitor.plan import Plan
 from monitor.proof import PROOF, fill_proofs
 from monitor.quantities import SECOND, micros
-from monitor.tables import GUARDRAIL
+from monitor.tables import GUARDRAIL, SETTLING
 from monitor.tally import Tally
 
 Gate = dict[str, Any]
+VERDICTS = ("waiting", "open", "closed")
 _FULL_RISK_PERCENT = 50
-
-
-def least_hold(plan: Plan, experiment: Experiment, number: int) -> int:
-    """A stage's `hold`, or as long as events take to happen and to arrive if that is longer."""
-    metrics = [plan.metrics[name] for name in experiment.guardrails]
-    metrics += [plan.metrics[part] for metric in metrics for part in metric.parts]
-    window = max((micros(metric.window) for metric in metrics if metric.window), default=0)
-    return max(micros(experiment.ramp[number].hold), micros(plan.lateness) + window)
 
 
 def assess_gates(
@@ -68,9 +61,11 @@ def _gate(
     experiment = layout.plan.experiments[stage.shape.experiment]
     if not experiment.treatments(stage.number):
         return None
-    units, opened = int(tally.units[stage.cells].sum()), int(tally.opened[stage.index]) * SECOND
+    settled_units = dict(zip(stage.shape.arms, tally.units[stage.cells[:SETTLING]].sum(0).tolist(), strict=True))
+    units, opened = sum(settled_units.values()), int(tally.opened[stage.index]) * SECOND
     elapsed = max(0, now - max(opened, stage.shape.start)) if opened else 0
-    hold_left = max(0, least_hold(layout.plan, experiment, stage.number) - elapsed)
+    hold_left = max(0, micros(layout.plan.least_hold(experiment, stage.number)) - elapsed)
+    enrolling = min(elapsed, now - int(layout.tables.stages["settled"][stage.index]))
 
     guardrails: dict[str, dict[str, Any]] = {}
     for test, tolerance, growth in proofs:
@@ -80,14 +75,18 @@ def _gate(
     unproven = list(dict.fromkeys(stage.tests[test].metric for test, _, growth in proofs if growth != 1))
     is_proven = bool(proofs) and not unproven
     growth = 1 if experiment.gate == "soak" else float(np.max([each for *_, each in proofs] or math.nan))
-    is_known = opened and not math.isnan(growth)
+    is_closed, has_every_arm = (
+        standing.aborts or standing.holds,
+        opened and all(map(settled_units.get, stage.shape.split)),
+    )
+    is_known = has_every_arm and not is_closed and not math.isnan(growth)
 
-    if standing.aborts or standing.holds:
+    if is_closed:
         verdict, reason = "closed", f"The experiment is {'aborted' if standing.aborts else 'held'}."
     elif freshness.state != "current":
         verdict, reason = "waiting", f"The data is not current: {freshness.detail}."
-    elif not opened or not tally.units[stage.cells[:, 0]].any():
-        verdict, reason = "waiting", "Too few units have enrolled."
+    elif not has_every_arm:
+        verdict, reason = "waiting", f"Too few units have enrolled{' since the flag settled' * (len(stage.cells) > 1)}."
     elif not proofs and experiment.gate == "proof":
         verdict, reason = "waiting", "No guardrail has a tolerance, so nothing can be proven; give one or `gate: soak`."
     elif unproven and experiment.gate == "proof":
@@ -103,6 +102,6 @@ def _gate(
         "proven": is_proven,
         "reason": reason,
         "units_needed": math.ceil(units * (growth - 1)) if is_known else None,
-        "seconds_needed": math.ceil(max(hold_left, elapsed * (growth - 1)) / SECOND) if is_known else None,
+        "seconds_needed": math.ceil(max(hold_left, enrolling * (growth - 1)) / SECOND) if is_known else None,
         "guardrails": guardrails,
     }
