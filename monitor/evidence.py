@@ -33,6 +33,7 @@ class Tested:
     role: int
     variant: str
     metric: str
+    is_quantile: bool
     harm: Found
     late_harm: Found
     check: Found
@@ -85,7 +86,12 @@ def gather(
         bars=_named(layout.tables.stages, stage.index),
         units={each.number: count_by_arm(layout, each, tally.units) for each in begun},
         tested=[
-            Tested(each.number, *test, *(_named(table, number) for table in tables))
+            Tested(
+                each.number,
+                *test,
+                bool(layout.plan.metrics[test.metric].q),
+                *(_named(table, number) for table in tables),
+            )
             for each in begun
             for number, test in each.tests.items()
         ],

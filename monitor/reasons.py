@@ -39,7 +39,8 @@ def effect(tested: Tested, harm: Found, log_bar: float, remark: str = "") -> Rea
     verb = "raises" if harm.treated > harm.control else "lowers"
     size = f" by {abs(harm.worse_by):.1%}" if math.isfinite(harm.worse_by) else ""
     since = _time(harm.since * SECOND) if harm is tested.late_harm else None
-    levels = f"{number(harm.treated)} against {number(harm.control)} in the control{_QUALIFIERS[harm.method]}"
+    qualifier = "" if tested.is_quantile else _QUALIFIERS[harm.method]  # a quantile's levels are always plain
+    levels = f"{number(harm.treated)} against {number(harm.control)} in the control{qualifier}"
     text = f"{tested.variant} {verb} {tested.metric}{size}{f' since {since}' if since else ''} ({levels}){remark}."
     details = {"control": _finite(harm.control), "treated": _finite(harm.treated), "since": since}
     return Reason(f"{text} {_odds(harm.log_evidence, log_bar)}", details | {"method": _METHODS[harm.method]})
@@ -68,12 +69,14 @@ def past_limit(tested: Tested, limit: float | None, log_bar: float, remark: str 
 
 
 def _times(ratio: float) -> str:
-    return f"{ratio:.3g} times" if 0 < ratio < math.inf else "nothing beside" if ratio == 0 else "far beyond"
+    if ratio == 0 or not math.isfinite(ratio):
+        return "0, unlike the control's" if ratio == 0 else "above 0, unlike the control's"
+    return f"{ratio:.3g} times the control's"
 
 
 def too_good(tested: Tested) -> Reason:
     return Reason(
-        f"{tested.metric} in {tested.variant} is {_times(tested.check.improved_ratio)} the control's. "
+        f"{tested.metric} in {tested.variant} is {_times(tested.check.improved_ratio)}. "
         "An improvement this large is more often a fault in the logging than real."
     )
 
@@ -81,13 +84,14 @@ def too_good(tested: Tested) -> Reason:
 def imbalance(tested: Tested) -> Reason:
     return Reason(
         f"Before the experiment, {tested.metric} among the units in {tested.variant} was already "
-        f"{_times(tested.check.prior_ratio)} the control's. Does the assignment repeat an earlier experiment's?"
+        f"{_times(tested.check.prior_ratio)}. Does the assignment repeat an earlier experiment's?"
     )
 
 
 def degraded(tested: Tested, has_control: bool) -> Reason:
     since, ratio = _time(tested.check.past_since * SECOND), tested.check.past_ratio
-    size = f"at least {ratio:.2g} times" if math.isfinite(ratio) and ratio < 100 else "far"
+    # For a quantile the ratio is of how often its tail is reached, which says little about its value.
+    size = f"at least {ratio:.2g} times" if ratio < 99.5 and not tested.is_quantile else "far"
     where = "in both arms" if has_control else f"in {tested.variant}"
     advice = "Look for a cause that they share." if has_control else "There is no control to tell why."
     return Reason(f"Since {since}, {tested.metric} is {size} worse than before {where}. {advice}", {"since": since})

@@ -78,6 +78,9 @@ def _invariant(_: Experiment, evidence: Evidence, tested: Tested) -> Iterator[Sy
 def _guardrail(experiment: Experiment, evidence: Evidence, tested: Tested) -> Iterator[Symptom]:
     guardrail, check, bars = experiment.guardrails[tested.metric], tested.check, evidence.bars
     has_faded = max(tested.harm.log_evidence, tested.harm.log_typical, tested.late_harm.log_evidence) < 0
+    looks_tolerable = 0 < tested.harm.worse_by <= guardrail.tolerance
+    is_late_beyond = tested.late_harm.is_established and tested.late_harm.worse_by > guardrail.tolerance
+    has_faded |= tested.harm.is_established and looks_tolerable and not is_late_beyond
     for harm in (tested.harm, tested.late_harm):
         effect = partial(reasons.effect, tested, harm, bars.harm_bar)
         is_beyond = harm.worse_by > guardrail.tolerance
@@ -88,9 +91,8 @@ def _guardrail(experiment: Experiment, evidence: Evidence, tested: Tested) -> It
         within = partial(effect, reasons.against_tolerance("within", guardrail.tolerance))
         yield Symptom("warn", "guardrail", harm.is_established and 0 < harm.worse_by <= guardrail.tolerance, within)
     is_typical_only = tested.harm.log_typical >= bars.harm_bar and not tested.harm.is_established
-    yield Symptom(
-        "hold", "guardrail", is_typical_only, partial(reasons.typical_units_worse, tested, bars.harm_bar), has_faded
-    )
+    typical = partial(reasons.typical_units_worse, tested, bars.harm_bar)
+    yield Symptom("warn" if looks_tolerable else "hold", "guardrail", is_typical_only, typical, has_faded)
 
     limit = partial(reasons.past_limit, tested, guardrail.limit, bars.harm_bar, ", but the control may be too")
     yield Symptom("hold", "limit", check.log_limit >= bars.harm_bar, limit, check.log_limit < 0)
