@@ -4,6 +4,7 @@ Statistics are recounted from the units, except for the few in `Counters`, which
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Literal
 
 import msgspec
@@ -12,9 +13,11 @@ from numpy.typing import DTypeLike
 
 from monitor import recent, units
 from monitor.compiled import Array, kernel
+from monitor.counting import weighted_total
 from monitor.enrolling import find_enrolment, stratify_everyone
 from monitor.fold import Fold
 from monitor.layout import Layout, StageShape
+from monitor.measures import WEIGHTED
 from monitor.rate_limit import count_burst
 from monitor.rows import ROW
 from monitor.segments import Labels
@@ -126,7 +129,7 @@ class Restorer:
     def __init__(self, layout: Layout, counters: Counters) -> None:
         self.fold, self._counters = Fold(layout), counters
         shapes, tally = counters.stages, self.fold.tally
-        self._tracks = np.array(_positions([each.name for each in layout.catalogue.tracks], counters.tracks), np.int64)
+        self._tracks = np.array(_sources([each.name for each in layout.catalogue.tracks], counters.tracks), np.int64)
         self._stages = np.full(len(shapes), -1)
         self._arms = np.full((len(shapes), max(len(shape.arms) for shape in shapes)), -1)
         self._slots = np.full((len(shapes), layout.width), -1)
@@ -136,7 +139,7 @@ class Restorer:
                     self._stages[old], tally.opened[stage.index] = stage.index, counters.opened[old]
                     self._arms[old, : len(shape.arms)] = _positions(shape.arms, stage.shape.arms)
                     measures = stage.shape.measures
-                    self._slots[old, : len(measures)] = _positions(measures, shape.measures)
+                    self._slots[old, : len(measures)] = _sources(measures, shape.measures)
         tally.unknown_variants[:] = [counters.unknown_variants.get(name, 0) for name in layout.names]
         tally.duplicates[0] = counters.duplicates
         set_clock(tally, counters.clock)
@@ -184,6 +187,18 @@ def _positions(items: Sequence[str], among: Sequence[str]) -> list[int]:
     return [position.get(item, -1) for item in items]
 
 
+def _sources(measures: Sequence[str], saved: Sequence[str]) -> list[int]:
+    """Totals are stored before any ceiling, so a measure can take over one that differs only in that."""
+    exact, alike = _positions(measures, saved), _positions(*([*map(_uncapped, each)] for each in (measures, saved)))
+    return [own if own >= 0 else other for own, other in zip(exact, alike, strict=True)]
+
+
+@cache
+def _uncapped(measure: str) -> str:
+    kind, selector, _, *rest = msgspec.json.decode(measure)
+    return repr((kind, selector, rest))
+
+
 @kernel
 def _copy_out(state: State, saved: Array, totals: Array, priors: Array, saved_units: Array, tracks: Array) -> None:
     store, count, unit_count = state.units, 0, 0
@@ -225,13 +240,16 @@ def _copy_enrolments_in(
             enrolment.since, enrolment.contaminated = old.since, old.contaminated
             enrolment.joined, enrolment.segments = old.joined, old.segments
             enrolment.cell = tables.stages[stage].first_cell + arm
-            for slot in range(store.totals.shape[1]):
-                source, has_prior = (
-                    slots[old.stage, slot],
-                    tables.slots[tables.stages[stage].experiment, slot].has_prior,
-                )
-                store.totals[index, slot] = totals[at, source] if source >= 0 else 0.0
-                store.priors[index, slot] = priors[at, source] if source >= 0 and has_prior else 0.0
+            experiment = tables.stages[stage].experiment
+            for slot in range(tables.experiments[experiment].slots):
+                source, about = slots[old.stage, slot], tables.slots[experiment, slot]
+                total, prior = (totals[at, source], priors[at, source]) if source >= 0 else (0.0, np.float32(0))
+                measure = tables.measures[about.measure]
+                # An OEC may have new weights. Its parts' slots come before its own.
+                if measure.kind == WEIGHTED:
+                    total = weighted_total(state, store.totals, index, experiment, measure)
+                    prior = np.float32(weighted_total(state, store.priors, index, experiment, measure))
+                store.totals[index, slot], store.priors[index, slot] = total, prior if about.has_prior else 0.0
         at += 1
     return at
 
