@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from monitor.decisions import ExperimentState
 from monitor.evidence import DataState
+from monitor.gate import VERDICTS
 from monitor.plan import Action
 from monitor.status import Status
 
@@ -33,6 +34,7 @@ class Exposition:
 
     def collect(self) -> Iterator[Metric]:
         yield from self._experiments()
+        yield from self._gates()
         yield from self._pipeline()
 
     def _experiments(self) -> Iterator[Metric]:
@@ -45,6 +47,18 @@ class Exposition:
         yield _family("experiment_stage", "The current stage, from 0.", "experiment", stages)
         units = (((name, arm), count) for name, each in experiments for arm, count in each["units"].items())
         yield _family("units", "Units enrolled in the current stage.", "experiment variant", units)
+        excluded = (((name, arm), n) for name, each in experiments for arm, n in each["excluded_units"].items())
+        yield _family(
+            "excluded_units", "Units of the current stage over the rate limit.", "experiment variant", excluded
+        )
+        mixed = (((name,), each["contaminated_units"]) for name, each in experiments)
+        yield _family(
+            "contaminated_units", "Units that saw several variants in the current stage.", "experiment", mixed
+        )
+        strays = (((name,), each["unknown_variant_exposures"]) for name, each in experiments)
+        yield _family(
+            "unknown_variant_exposures_total", "Exposures to a variant not in the plan.", "experiment", strays
+        )
 
         arms = [
             ((name, metric, arm), values)
@@ -53,13 +67,30 @@ class Exposition:
             for arm, values in by_arm.items()
         ]
         means = ((labels, values["mean"]) for labels, values in arms)
-        yield _family("metric_mean", "Per-unit mean in the current stage.", "experiment metric variant", means)
+        yield _family(
+            "metric_mean", "Per-unit mean, ratio or quantile in the current stage.", "experiment metric variant", means
+        )
         lifts = ((labels, values.get("lift")) for labels, values in arms)
         yield _family("metric_lift_ratio", "Change relative to the control.", "experiment metric variant", lifts)
+        for index, end in enumerate(("lower", "upper")):
+            ends = ((labels, values["interval"][index]) for labels, values in arms if values.get("interval"))
+            meaning = f"The {end} end of the lift's always-valid interval."
+            yield _family(f"metric_lift_{end}_ratio", meaning, "experiment metric variant", ends)
 
         made = Counter((name, decision["action"]) for name, each in experiments for decision in each["decisions"])
         decisions = (((name, action), made[name, action]) for name, _ in experiments for action in get_args(Action))
         yield _family("decisions_total", "Decisions made.", "experiment action", decisions)
+
+    def _gates(self) -> Iterator[Metric]:
+        gates = [(name, each["gate"]) for name, each in self.status["experiments"].items() if each["gate"]]
+        verdicts = (((name, each), gate["verdict"] == each) for name, gate in gates for each in VERDICTS)
+        yield _family("gate_verdict", "1 for the verdict of the current stage's gate.", "experiment verdict", verdicts)
+        for name, key, meaning in (
+            ("gate_proven", "proven", "1 if harm beyond every tolerance is ruled out."),
+            ("gate_needed_units", "units_needed", "Estimated units still to enrol before the gate opens."),
+            ("gate_needed_seconds", "seconds_needed", "Estimated time until the gate opens."),
+        ):
+            yield _family(name, meaning, "experiment", (((each,), gate[key]) for each, gate in gates))
 
     def _pipeline(self) -> Iterator[Metric]:
         events = self.status["events"]
@@ -67,6 +98,9 @@ class Exposition:
         rejected = (((reason,), events["rejected_by_reason"].get(reason, 0)) for reason in self.reject_reasons)
         yield _family("events_rejected_total", "Malformed events.", "reason", rejected)
         yield _family("events_duplicate_total", "Events dropped for a repeated id.", "", [((), events["duplicates"])])
+        yield _family(
+            "events_excluded_total", "Events dropped by the plan's exclude.where.", "", [((), events["excluded"])]
+        )
         yield _family(
             "records_lost_total", "Records Kafka deleted before they were read.", "", [((), self.lost_records)]
         )

@@ -25,7 +25,6 @@ def build_status(
     standings: Mapping[str, Standing],
     now: int,
     freshness: Freshness,
-    with_intervals: bool = True,
 ) -> Status:
     gates = assess_gates(layout, tally, standings, now, freshness)
     experiments: dict[str, Any] = {}
@@ -37,8 +36,7 @@ def build_status(
         metrics: dict[str, Any] = {metric: {arm: {} for arm in arms} for metric in layout.reading_of[name]}
         for metric, reading in layout.reading_of[name].items():
             entries += metrics[metric].values()
-            bar = log_bar if with_intervals else math.nan
-            asked += [(stage.index, reading, stage.shape.arms.index(arm), bar, 0, 0, 0, 0) for arm in arms]
+            asked += [(stage.index, reading, stage.shape.arms.index(arm), log_bar, 0, 0, 0, 0) for arm in arms]
         has_units = any(tally.units[each.cells].any() for each in layout.stages_of[name])
         experiments[name] = {
             "state": standings[name].state(stage.number, has_units),

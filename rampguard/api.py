@@ -20,20 +20,18 @@ from streams.runtime import OUTAGES
 def make_api(
     board: Board, decisions: DecisionLog, standings: Mapping[str, Standing], outbox: Outbox
 ) -> web.Application:
-    async def read_status(with_intervals: bool) -> Status:
+    async def read_status() -> Status:
         await decisions.refresh()
         await board.refresh()
-        return build_status(
-            board.layout, board.tally, board.events, standings, board.now, board.freshness, with_intervals
-        )
+        return build_status(board.layout, board.tally, board.events, standings, board.now, board.freshness)
 
     async def status(_: web.Request) -> web.Response:
-        return web.Response(body=msgspec.json.encode(await read_status(True)), content_type="application/json")
+        return web.Response(body=msgspec.json.encode(await read_status()), content_type="application/json")
 
     async def metrics(_: web.Request) -> web.Response:
         waiting = Counter(receiver for receiver, _ in await decisions.undelivered())
         exposition = Exposition(
-            status=await read_status(with_intervals=False),
+            status=await read_status(),
             reject_reasons=[fault.name.lower() for fault in Fault],
             read_until=min(each.oldest if each else 0 for each in board.progress) / SECOND,
             lost_records=max(each.lost if each else 0 for each in board.progress),

@@ -2,9 +2,11 @@
 
 from argparse import Namespace
 from collections.abc import Iterator
+from itertools import starmap
 
-from monitor.plan import Plan
-from monitor.quantities import ALWAYS, iso
+from monitor.metrics import PER_UNIT_KINDS, Condition, Metric, Part
+from monitor.plan import Experiment, Plan
+from monitor.quantities import ALWAYS, in_words, iso
 from rampguard.inputs import load_plan
 
 
@@ -16,22 +18,74 @@ def caveats(plan: Plan) -> Iterator[str]:
         later = list(enumerate(experiment.ramp))[experiment.start_stage + 1 :]
         if untimed := [str(number) for number, stage in later if not stage.at]:
             yield f"{name}: stage {', '.join(untimed)} has no `at` and will not start; rampguard moves no flag up"
+        if experiment.start_stage and not (experiment.since or experiment.ramp[experiment.start_stage].at):
+            yield f"{name} has `start_stage` but no `since`, so exposures of earlier stages will look like a mismatch"
     if not any(receiver.wants("abort") for receiver in plan.receivers.values()):
         yield "no receiver takes aborts, so they will show only on /metrics and /api/v1/status"
+
+
+def _condition(name: str, condition: Condition) -> str:
+    words = {"in": "is", "not": "is not", "contains": "contains", "min": "is at least", "max": "is at most"}
+    tests = []
+    for key, given in condition.model_dump(by_alias=True, exclude_defaults=True).items():
+        shown = " or ".join(each or "missing" for each in given) if isinstance(given, list) else f"{given:,.15g}"
+        tests.append(f"{words[key]} {shown}")
+    return f"{name} {' and '.join(tests)}"
+
+
+def _definition(metric: Metric | Part) -> str:
+    if isinstance(metric, Part) or metric.kind in PER_UNIT_KINDS:
+        text = {"conversion": "units with {}", "count": "{} events", "sum": "value of {}"}[metric.kind].format(
+            metric.event
+        )
+        if isinstance(metric, Metric):
+            text = f"share of {text}" if metric.kind == "conversion" else f"{text} per unit"
+    elif metric.numerator and metric.denominator:
+        text = f"({_definition(metric.numerator)}) / ({_definition(metric.denominator)})"
+    elif metric.q:
+        text = f"p{100 * metric.q:g} of the values of {metric.event}"
+    else:
+        text = " + ".join(f"{weight:g} * {part}" for part, weight in metric.parts.items()).replace("+ -", "- ")
+    return text + (" where " + " and ".join(starmap(_condition, metric.where.items())) if metric.where else "")
+
+
+def _metrics(plan: Plan) -> Iterator[str]:
+    for name, metric in plan.metrics.items():
+        window = f", within {in_words(metric.window.total_seconds())} of exposure" if metric.window else ""
+        cap = f"a cap of {metric.cap:,.15g}" if isinstance(metric.cap, float) else "an automatic cap"
+        yield f"{name}: {_definition(metric)}{window}{f', tested with {cap}' if metric.cap else ''}"
+    for each in plan.exclude.where.items():
+        yield f"leaves out events where {_condition(*each)}"
+    if rate := plan.exclude.rate:
+        yield f"leaves out units with over {rate[0]:,} metric events in {in_words(rate[1].total_seconds())}"
+
+
+def _rules(plan: Plan, experiment: Experiment) -> Iterator[str]:
+    for metric, guardrail in experiment.guardrails.items():
+        direction, past = ("falls", "below") if plan.metrics[metric].better == "higher" else ("rises", "above")
+        margin = f" by more than {100 * guardrail.tolerance:g}%" if guardrail.tolerance else ""
+        limit = "" if guardrail.limit is None else f", or is {past} {guardrail.limit:,.15g}"
+        yield f"aborts if {metric} {direction}{margin}{limit}"
+    yield from (f"holds if {metric} moves either way" for metric in experiment.invariants)
+    mismatch = f"{experiment.on_srm}s on a sample ratio mismatch"
+    yield mismatch + (f", and looks for its cause in {', '.join(plan.segments)}" if plan.segments else "")
+    proven = ", ".join(metric for metric, guardrail in experiment.guardrails.items() if guardrail.tolerance)
+    for number, (start, _) in experiment.schedule().items():
+        when = "the first event" if start == ALWAYS else iso(start)
+        yield f"stage {number} from {when}: {experiment.ramp[number].split_in_words()}"
+        if experiment.treatments(number) and (proven or experiment.gate == "soak"):
+            hold = in_words(plan.least_hold(experiment, number).total_seconds())
+            proof = "if nothing holds it, without proof" if experiment.gate == "soak" else f"with proof for {proven}"
+            yield f"  its gate opens after {hold}, {proof}"
 
 
 def run(arguments: Namespace) -> int:
     plan = load_plan(arguments.plan)
     print(f"{arguments.plan} is valid.")
+    if definitions := list(_metrics(plan)):
+        print("\nmetrics", *definitions, sep="\n  ")
     for name, experiment in plan.experiments.items():
-        print(f"\n{name} (alpha {experiment.alpha:g})")
-        for metric, guardrail in experiment.guardrails.items():
-            direction = "falls" if plan.metrics[metric].better == "higher" else "rises"
-            margin = f" by more than {100 * guardrail.tolerance:g}%" if guardrail.tolerance else ""
-            print(f"  aborts if {metric} {direction}{margin}")
-        for number, (start, _) in experiment.schedule().items():
-            when = "the first event" if start == ALWAYS else iso(start)
-            print(f"  stage {number} from {when}: {experiment.ramp[number].split_in_words()}")
+        print(f"\n{name} (alpha {experiment.alpha:g})", *_rules(plan, experiment), sep="\n  ")
     if notes := list(caveats(plan)):
         print("", *(f"Note: {note}." for note in notes), sep="\n")
     return 0

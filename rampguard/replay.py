@@ -3,9 +3,10 @@
 import json
 import sys
 from argparse import Namespace
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from rich.progress import Progress
 from monitor.compiled import Array, next_capacity
 from monitor.history import History, in_time_order, trusted_end
 from monitor.layout import Layout
+from monitor.quantities import iso, micros
 from monitor.rows import ROW, EventCounts
 from rampguard.inputs import UsageError, load_plan
 from rampguard.summary import plain, print_summary
@@ -53,8 +55,10 @@ def run(arguments: Namespace) -> int:
         sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(status)) + b"\n")
     else:
         print_summary(Console(highlight=False), layout.plan, status)
-    for line in _describe_rejects(events, samples):
+    for line in (*_describe_rejects(events, samples), *_doubt_times(rows["ts"])):
         print(line, file=sys.stderr)
+    for name in selection.absent_properties():
+        print(f"Note: the plan uses the property {name!r}, and no event that it applies to has it.", file=sys.stderr)
     return 0
 
 
@@ -126,6 +130,17 @@ def _describe_rejects(events: EventCounts, samples: dict[str, Reject]) -> Iterat
         hint = f" ({_HINTS[reason]})" if reason in _HINTS else ""
         first = f"{file}:{line}: {plain(record[:160])}"
         yield f"{events.rejected[reason]:,} rejected as {reason}{hint}, the first at {first}"
+
+
+def _doubt_times(times: Array) -> Iterator[str]:
+    """Of sorted times. A date written as a number is a valid epoch time, in 1970."""
+    first, end = (bisect_left(times, micros(datetime(year, 1, 1, tzinfo=UTC))) for year in (2000, 2201))
+    if count := first + len(times) - end:
+        example = iso(int(times[0 if first else -1]))
+        yield (
+            f"Note: the time of {count:,} events is outside the years 2000 to 2200, such as {example}. A number in "
+            "`ts` counts from 1970, so write dates like 20270104 or a spreadsheet's 46391 as 2027-01-04T10:00:00Z."
+        )
 
 
 _HINTS = {

@@ -8,7 +8,10 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from monitor.gate import Gate
+from monitor.metrics import Metric
 from monitor.plan import Plan
+from monitor.quantities import in_words
 from monitor.reasons import number
 from monitor.status import Status
 
@@ -49,6 +52,8 @@ def print_summary(console: Console, plan: Plan, status: Status, with_decisions: 
             continue
         lines = [describe_decision(each) for each in experiment["decisions"]] if with_decisions else []
         lines += [Text(plain(note), "yellow") for note in _notes(plan, name, experiment)]
+        if any(experiment["units"].values()) and experiment["gate"] and experiment["gate"]["verdict"] != "closed":
+            lines.append(_describe_gate(experiment["gate"]))
         for line in lines:
             console.print(Padding.indent(line, 2))
         if any(experiment["units"].values()) and experiment["metrics"]:
@@ -56,9 +61,17 @@ def print_summary(console: Console, plan: Plan, status: Status, with_decisions: 
         console.print()
 
     events = status["events"]
-    console.print(
-        f"{events['read']:,} events read, {events['rejected']:,} rejected, {events['duplicates']:,} duplicates"
-    )
+    counts = f"{events['read']:,} events read, {events['rejected']:,} rejected, {events['duplicates']:,} duplicates"
+    console.print(counts + (f", {events['excluded']:,} excluded" if events["excluded"] else ""))
+
+
+def _describe_gate(gate: Gate) -> Text:
+    units, seconds = gate["units_needed"], gate["seconds_needed"]
+    needs = [f"{units:,} more units"] if units else []
+    needs += [in_words(seconds) if units else f"{in_words(seconds)} more"] if seconds else []
+    outlook = f" It needs about {' and '.join(needs)}." if needs else ""
+    verdict = (f"Gate {gate['verdict']}", "green" if gate["verdict"] == "open" else "bold")
+    return Text.assemble(verdict, f": {plain(gate['reason'])}{outlook}")
 
 
 def _notes(plan: Plan, name: str, experiment: dict[str, Any]) -> list[str]:
@@ -67,13 +80,25 @@ def _notes(plan: Plan, name: str, experiment: dict[str, Any]) -> list[str]:
         notes.append(f"{strays:,} exposures name a variant other than {', '.join(plan.experiments[name].arms)}.")
     if mixed := experiment["contaminated_units"]:
         notes.append(f"{mixed:,} units saw more than one variant, and count in their first.")
+    if any(experiment["excluded_units"].values()):
+        counts = ", ".join(f"{arm} {count:,}" for arm, count in experiment["excluded_units"].items())
+        notes.append(f"Units excluded by the rate limit: {counts}.")
     if not any(experiment["units"].values()):
         return [*notes, f"No exposure enrolled a unit in this stage of {name}."]
     for metric, arms in experiment["metrics"].items():
-        if not any(arm["mean"] for arm in arms.values()):
-            lacking = "with a value " if plan.metrics[metric].kind == "sum" else ""
-            notes.append(f"{metric}: no {plan.metrics[metric].event!r} event {lacking}followed an exposure.")
+        if lacking := _lacking_event(plan.metrics[metric], {arm["mean"] for arm in arms.values()}):
+            notes.append(f"{metric}: no {lacking} followed an exposure.")
     return notes
+
+
+def _lacking_event(metric: Metric, means: set[float | None]) -> str | None:
+    """The event whose absence explains that no arm has a level. An OEC's parts speak for themselves."""
+    if any(means) or metric.parts or (metric.q and 0 in means):
+        return None
+    part = (metric.numerator if 0 in means else metric.denominator) or metric
+    with_value = " with a value" if part.kind in ("sum", "quantile") else ""
+    properties = ", ".join(metric.where | part.where)
+    return f"{part.event!r} event{with_value}{f' that passes the filter on {properties}' if properties else ''}"
 
 
 def _metrics_table(metrics: dict[str, dict[str, Any]]) -> Table:
@@ -94,4 +119,6 @@ def _metrics_table(metrics: dict[str, dict[str, Any]]) -> Table:
                 if "lift" in values
                 else "",
             )
+            for part, share in values.get("parts", {}).items():
+                table.add_row("", Text(f"  {plain(part)}"), "" if share is None else number(share), style="dim")
     return table

@@ -97,8 +97,9 @@ class CsvEvents:
         for name in self._names:
             if name.lower() in self._header:
                 columns[name] = list(map(str.strip, map(itemgetter(self._header.index(name.lower())), whole)))
-        if "value" in self._header:
-            columns["value"] = self._plain_numbers(columns["value"])
+        for name in ("value", *self._kind.numeric):
+            if name.lower() in self._header:
+                columns[name] = self._plain_numbers(columns[name])
         for name in {"unit", "id"}.intersection(self._header):
             if rounded := _ROUNDED_ID.search("\n".join(columns[name])):
                 raise CsvError(f"the {name} {rounded[0]} was rounded by a spreadsheet; export that column as text")

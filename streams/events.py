@@ -4,7 +4,7 @@ Well-formed events go from msgspec straight to columns. Whatever msgspec refuses
 reading that either tidies it or says what is wrong.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, TypeVar
@@ -36,9 +36,10 @@ class Decoded:
 class EventType:
     """Events with the properties that a plan uses. Any other is skipped unread."""
 
-    def __init__(self, properties: Iterable[str] = ()) -> None:
+    def __init__(self, properties: Iterable[str] = (), numeric: Collection[str] = ()) -> None:
         names = dict.fromkeys(properties)
         self.extras = {name: f"property{n}" for n, name in enumerate(names) if name not in Event.__struct_fields__}
+        self.numeric = [name for name in self.extras if name in numeric]  # compared by size
         self.attributes = {name: self.extras.get(name, name) for name in names}
         fields = [(attribute, Scalar, None) for attribute in self.extras.values()]
         rename = {attribute: name for name, attribute in self.extras.items()}

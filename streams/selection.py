@@ -43,14 +43,22 @@ class Selection:
     def __init__(self, layout: Layout, segments: Segments) -> None:
         plan, self._layout, self.segments = layout.plan, layout, segments
         self._filters = [
-            (key_of(each.event), key_of(each.subject), _tests(each.where))
+            (
+                key_of(each.event),
+                key_of(each.subject),
+                [(name, _Remembered(c.holds)) for name, c in _conditions(each.where)],
+            )
             for each in layout.catalogue.selectors
             if each.where
         ]
         self._exclusions = [(name, _Remembered(condition.holds)) for name, condition in plan.exclude.where.items()]
         self._codes = {name: _Remembered(partial(self._code, name)) for name in segments.labels()}
         tests = [*self._exclusions, *(test for *_, tests in self._filters for test in tests)]
-        self.event_type = EventType([*(name for name, _ in tests), *self._codes])
+        self._tests = [*tests, *self._codes.items()]
+        filters = (pair for each in layout.catalogue.selectors for pair in _conditions(each.where))
+        conditions = [*plan.exclude.where.items(), *filters]
+        numeric = {name for name, each in conditions if (each.min, each.max) != (None, None)}
+        self.event_type = EventType([name for name, _ in self._tests], numeric)
         events = [each.event for each in layout.catalogue.selectors]
         self.most_rows_per_record = max(map(events.count, events), default=1)
 
@@ -84,6 +92,11 @@ class Selection:
         order = np.argsort(joined := np.concatenate(places), kind="stable")
         return Selected(np.concatenate(parts).take(order), joined[order], excluded)
 
+    def absent_properties(self) -> list[str]:
+        """Those that were looked for and never had a value, as when a name is misspelt."""
+        present = {name for name, results in self._tests if results.keys() - {None, ""}}
+        return list(dict.fromkeys(name for name, results in self._tests if results and name not in present))
+
     def _try(self, decoded: Decoded, positions: Array, name: str, results: _Remembered) -> Array:
         values = map(attrgetter(self.event_type.attributes[name]), map(decoded.events.__getitem__, positions.tolist()))
         return np.fromiter(map(results.__getitem__, values), np.int64, len(positions))
@@ -93,5 +106,5 @@ class Selection:
         return self.segments.code(segment, label or MISSING)
 
 
-def _tests(where: tuple[tuple[str, str], ...]) -> list[tuple[str, _Remembered]]:
-    return [(name, _Remembered(Condition.model_validate_json(condition).holds)) for name, condition in where]
+def _conditions(where: tuple[tuple[str, str], ...]) -> list[tuple[str, Condition]]:
+    return [(name, Condition.model_validate_json(condition)) for name, condition in where]
