@@ -6,11 +6,16 @@ import subprocess
 import sys
 from datetime import UTC, datetime
 
+from monitor.decisions import Standing
+from monitor.evidence import Freshness
 from monitor.history import History, in_time_order
 from monitor.layout import Layout
 from monitor.plan_file import parse_plan
+from monitor.quantities import SECOND
 from monitor.rows import EventCounts
+from monitor.status import build_status
 from streams.events import decode_json
+from streams.selection import Selection
 
 T0 = 1_790_000_000  # 2026-09-21
 METRICS = {
@@ -34,8 +39,8 @@ def at(seconds):
     return datetime.fromtimestamp(seconds, UTC).isoformat()
 
 
-def plan(guardrails="{conversion: {}}", ramp=EVEN, extra=""):
-    return f"{METRICS_YAML}experiments:\n  e: {{guardrails: {guardrails}, ramp: [{ramp}], {extra}}}\n"
+def plan(guardrails="{conversion: {}}", ramp=EVEN, extra="", metrics=METRICS_YAML):
+    return f"{metrics}experiments:\n  e: {{guardrails: {guardrails}, ramp: [{ramp}], {extra}}}\n"
 
 
 def exposure(unit, variant, ts, experiment="e"):
@@ -57,16 +62,40 @@ def visitors(count, rates, seed, start=T0, prefix="u", weights=None, name="purch
     return events
 
 
+def crowd(count, behave, seed, start=T0, gap=0.1, prefix="u", treated_share=0.5):
+    """New units. `behave(rng, is_treated)` yields each one's events as (name, seconds after exposure, fields)."""
+    rng, events = random.Random(seed), []
+    for index in range(count):
+        unit, ts, is_treated = f"{prefix}{index}", round(start + index * gap, 3), rng.random() < treated_share
+        events.append(exposure(unit, ARMS[is_treated], ts))
+        events += [event(name, unit, round(ts + delay, 3), **more) for name, delay, more in behave(rng, is_treated)]
+    return events
+
+
 def rows_of(events):
     decoded = decode_json([json.dumps(each).encode() for each in events])
     assert not decoded.rejects
     return decoded.rows
 
 
+def selected(fold, events):
+    """The rows that the fold's plan wants, after its filters and exclusions."""
+    selection = Selection(fold.layout, fold.segments)
+    decoded = decode_json([json.dumps(each).encode() for each in events], selection.event_type)
+    assert not decoded.rejects
+    return selection.select(decoded).rows
+
+
+def reported(layout, tally, now=0):
+    """The status of statistics that no judge has seen."""
+    standings = {name: Standing() for name in layout.names}
+    return build_status(layout, tally, EventCounts(), standings, now * SECOND, Freshness())
+
+
 def judged(plan_text, events):
     """Experiment `e` after the events have been judged in event time."""
     history = History(Layout(parse_plan(plan_text)))
-    history.add(in_time_order(rows_of(events)))
+    history.add(in_time_order(selected(history.fold, events)))
     history.finish()
     return history.status(EventCounts())["experiments"]["e"]
 

@@ -20,8 +20,9 @@ from devtools.servers import free_port
 from rampguard.cli import main
 from rampguard.inputs import MAX_PLAN_BYTES
 from rampguard.settings import Settings
-from tests.helpers import ARMS, EVEN, METRICS, T0, actions, at, event, json_lines, plan, rampguard, visitors
+from tests.helpers import ARMS, EVEN, METRICS, T0, actions, at, event, exposure, json_lines, plan, rampguard, visitors
 from tests.recount import assert_matches, unit_totals
+from tests.shop import KINDS_YAML, bot, shop_plan, shoppers
 
 HARMFUL = visitors(3000, {"control": 0.4, "treatment": 0.15}, seed=1)
 HEALTHY = visitors(500, dict.fromkeys(ARMS, 0.3), seed=2)
@@ -110,6 +111,59 @@ def test_the_summary_points_out_names_that_match_nothing(cli):
     assert f"{strays:,} exposures name a variant other than control, b" in out
     assert "No exposure enrolled a unit in this stage of other" in out
     assert "errors: no 'error' event" in out
+
+
+def test_the_summary_shows_the_gate_the_parts_and_what_was_left_out(cli):
+    rules = "exclude: {rate: 100/1m, where: {country: FR}}"
+    Path("plan.yaml").write_text(plan("{basket: {tolerance: 2%}}", metrics=KINDS_YAML) + rules)
+    events = [*shoppers(1000, seed=1), exposure("bot", "control", T0), *bot("bot", T0, 300)]
+    Path("events.jsonl").write_text(json_lines(events))
+    experiment = status_of(cli, "events.jsonl")["experiments"]["e"]
+    text = " ".join(cli("replay", "plan.yaml", "events.jsonl").out.split())
+    assert re.search(
+        rf"Gate waiting: .* basket\. It needs about {experiment['gate']['units_needed']:,} more units and \d+[dh]", text
+    )
+    assert (
+        "capped {capped:.4g} failures {failures:.4g}".format(**experiment["metrics"]["worth"]["control"]["parts"])
+        in text
+    )
+    assert "excluded by the rate limit: control 1, treatment 0" in text
+    assert f"{sum(each.get('country') == 'FR' for each in events)} excluded" in text
+
+
+def test_the_summary_names_the_event_that_each_kind_of_metric_lacks(cli):
+    Path("plan.yaml").write_text(shop_plan([]))
+    Path("events.jsonl").write_text(json_lines([exposure(1, "control", T0), event("request", 1, T0, status=200)]))
+    out = cli("replay", "plan.yaml", "events.jsonl").out
+    assert "failure_rate: no 'request' event that passes the filter on status followed" in out
+    assert "checkout: no 'cart' event followed" in out
+    assert "p95: no 'request' event with a value followed" in out
+    assert "None" not in out
+
+
+@pytest.mark.parametrize(("ts", "year"), [(20270104, 1970), (46391.5, 1970), (20270104100000, 2612)])
+def test_replay_doubts_dates_written_as_numbers(cli, ts, year):
+    write_csv("events.csv", [*HEALTHY, exposure("a", "control", ts), exposure("b", "control", ts)])
+    code, _, err = cli("replay", "plan.yaml", "events.csv", "--json")
+    assert code == 0
+    assert f"2 events is outside the years 2000 to 2200, such as {year}-" in err
+
+
+def test_replay_names_a_property_that_no_event_has(cli):
+    Path("plan.yaml").write_text(shop_plan([]) + "segments: [browser, os]\nexclude: {where: {contry: FR}}")
+    Path("events.jsonl").write_text(json_lines(shoppers(50, seed=1)))
+    assert re.findall(r"property '(\w+)'", cli("replay", "plan.yaml", "events.jsonl").err) == ["contry", "os"]
+
+
+@pytest.mark.parametrize(("delimiter", "large", "small"), [(";", "1.250,5", "999,5"), (",", '"1,250.5"', "999.5")])
+def test_a_range_filter_reads_numbers_as_a_spreadsheet_writes_them(cli, delimiter, large, small):
+    Path("plan.yaml").write_text(
+        plan("{}", metrics="metrics: {m: {kind: count, event: a, where: {ms: {min: 1000}}}}\n")
+    )
+    rows = [["event", "unit", "ts", "experiment", "variant", "ms"], ["exposure", "u", at(T0), "e", "control", ""]]
+    rows += [["a", "u", at(T0), "", "", each] for each in (large, small)]
+    Path("events.csv").write_text("\n".join(map(delimiter.join, rows)))
+    assert status_of(cli, "events.csv")["experiments"]["e"]["metrics"]["m"]["control"]["mean"] == 1
 
 
 def test_formats_and_several_files_give_one_status(cli):
@@ -208,6 +262,29 @@ def test_check_says_what_the_plan_will_do(cli):
         f"stage 1 from {at(T0).replace('+00:00', 'Z')}: control 50%, treatment 50%",
         "stage 2 has no `at`",
         "no receiver takes aborts",
+    ):
+        assert said in out
+
+
+def test_check_explains_every_kind_of_metric_and_rule(cli):
+    guardrails = "{quick: {tolerance: 5%, limit: 10%}, p95: {limit: 1500}}"
+    text = plan(guardrails, f"{EVEN}, {EVEN}", "invariants: [checkout], start_stage: 1", KINDS_YAML)
+    Path("plan.yaml").write_text(text + "segments: [os]\nexclude: {rate: 600/m, where: {agent: {contains: bot}}}")
+    out = cli("check", "plan.yaml").out
+    for said in (
+        "quick: share of units with purchase, within 20s of exposure",
+        "capped: value of purchase per unit, tested with a cap of 40",
+        "failure_rate: (request events where status is at least 500) / (request events)",
+        "p99: p99 of the values of request where status is 200",
+        "worth: 1 * capped - 2 * failures",
+        "leaves out events where agent contains bot",
+        "leaves out units with over 600 metric events in 1m",
+        "aborts if quick falls by more than 5%, or is below 0.1",
+        "aborts if p95 rises, or is above 1,500",
+        "holds if checkout moves either way",
+        "holds on a sample ratio mismatch, and looks for its cause in os",
+        "its gate opens after 10m20s, with proof for quick",
+        "`start_stage` but no `since`",
     ):
         assert said in out
 

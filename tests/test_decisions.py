@@ -12,7 +12,7 @@ from monitor.keys import key_of
 from monitor.layout import Layout
 from monitor.plan_file import parse_plan
 from monitor.quantities import SECOND
-from tests.helpers import ARMS, EVEN, T0, actions, at, event, exposure, judged, plan, rows_of, visitors
+from tests.helpers import ARMS, EVEN, T0, actions, at, event, exposure, judged, plan, selected, visitors
 
 ABORT, MISMATCH, ADVANCE = ("abort", "guardrail"), ("hold", "srm"), ("advance", "schedule")
 SAME, HARM = dict.fromkeys(ARMS, 0.3), {"control": 0.3, "treatment": 0.15}
@@ -199,12 +199,15 @@ class Live:
     def __init__(self, plan_text, events):
         layout = Layout(parse_plan(plan_text))
         self.fold, self.judge = Fold(layout), Judge(layout)
-        self.fold.add(rows_of(events), arrived=0)
+        self.add(events, 0)
+
+    def add(self, events, now):
+        self.fold.add(selected(self.fold, events), int(now * SECOND))
 
     def look(self, freshness=None, earlier=None, now=T0):
         tally = self.fold.tally
         earlier = tally.units if earlier is None else np.array(earlier)
-        decisions = self.judge.look(tally, earlier, now * SECOND, freshness or Freshness())
+        decisions = self.judge.look(tally, earlier, int(now * SECOND), freshness or Freshness())
         self.judge.standings["e"].extend(decisions)
         return [(each.action, each.cause) for each in decisions]
 
@@ -234,3 +237,29 @@ def test_the_same_evidence_gives_the_same_decision_and_id():
     first, second, other = (judged(plan(), visitors(3000, HARM, seed=seed))["decisions"] for seed in (25, 25, 26))
     assert first == second
     assert first[0]["id"] != other[0]["id"]
+
+
+def test_exposures_of_the_old_split_that_arrive_after_the_change_are_no_mismatch():
+    early = visitors(5000, {"control": 0.3}, seed=27)
+    live = Live(plan(ramp=ramp(0, 50)), early[:2000] + visitors(5000, SAME, seed=28, start=CHANGE + 60, prefix="v"))
+    live.add(early[2000:], CHANGE + 600)
+    assert [live.look(now=CHANGE + seconds) for seconds in (600, 610)] == [[ADVANCE], []]
+
+
+def test_one_arm_read_half_a_second_ahead_of_its_events_aborts_nothing():
+    live, found = Live(plan("{conversion: {}, revenue: {}}"), []), []
+    past = [live.fold.tally.units.copy()] * 6  # as they stood at the looks of the last 3 s
+    for step in range(60):
+        now = T0 + step / 2
+        if step == 30:
+            burst = visitors(8000, SAME, seed=99, start=now, prefix="burst", gap=0)
+            live.add([each for each in burst if each.get("variant") == "treatment"], now)
+        elif step == 31:
+            live.add([each for each in burst if each.get("variant") != "treatment"], now)
+        else:
+            live.add(visitors(100, SAME, seed=step, start=now, prefix=f"{step}-", gap=0), now)
+        found += live.look(earlier=past[-6], now=now)
+        past.append(live.fold.tally.units.copy())
+    assert found == []
+    live.add(visitors(8000, HARM, seed=98, start=now, prefix="harmed", gap=0), now)
+    assert live.look(now=now + 1) == [ABORT]

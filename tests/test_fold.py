@@ -7,19 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monitor.buckets import BUCKET_VALUES, BUCKETS_PER_SIGN
-from monitor.decisions import Standing
-from monitor.evidence import Freshness
 from monitor.fold import Fold
 from monitor.keys import key_of, shard_of
 from monitor.layout import Layout
 from monitor.plan_file import parse_plan
 from monitor.quantities import SECOND
-from monitor.rows import EventCounts
-from monitor.status import build_status
 from monitor.tables import NEW, RETURNING, SETTLING
 from monitor.tally import empty_tally
 from streams.reports import merge_sums, pack_sums
-from tests.helpers import ARMS, EVEN, METRICS, METRICS_YAML, at, event, exposure, plan, rows_of
+from tests.helpers import ARMS, EVEN, METRICS, METRICS_YAML, at, event, exposure, plan, reported, rows_of
 from tests.recount import assert_matches, unit_totals
 
 ONE_STAGE = Layout(parse_plan(plan("{revenue: {}, orders: {}}")))
@@ -35,8 +31,7 @@ def folded(layout, *batches):
 
 
 def status(fold, now=0):
-    standings = {name: Standing() for name in fold.layout.names}
-    return build_status(fold.layout, fold.tally, EventCounts(), standings, now * SECOND, Freshness())
+    return reported(fold.layout, fold.tally, now)
 
 
 def moments(tally):

@@ -1,7 +1,11 @@
+import re
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 
+from monitor.metrics import Metric
+from monitor.plan import Experiment, Guardrail, Plan, Receiver, Stage
 from monitor.plan_file import PlanError, parse_plan
 from monitor.quantities import ALWAYS, NEVER
 
@@ -88,7 +92,27 @@ def test_anchors_merge_keys_and_windows_files():
         ("T09:00:00Z", "T09:00:00", r"plan:13:46: .*write 2027-01-04T09:00:00Z"),
         ("2027-01-05", "2027-01-03", r"plan:14:49: .*later than the stage before"),
         ("alpha: 0.05", "start_stage: 3", r"plan:7:5: .*the last is 2"),
-        ("    alpha", "\talpha", r"plan:\d+:\d+: not valid YAML"),
+        ("    alpha", "\talpha", r"plan:7:1: not valid YAML: indent with spaces"),
+        (PLAN, f"```yaml\n{PLAN}```\n", r"plan:1:1: not valid YAML: remove the Markdown code fence"),
+        ("alpha: 0.05", "alpha:\xa00.05", r"plan:[78]:\d+: .*no-break space"),
+        ("alpha: 0.05", "alpha\xa0: 0.05", r"plan:7:5: .*no-break space"),
+        ("guardrails:", "guardrails:\xa0", r"plan:[89]:\d+: .*no-break space"),
+        ("treatment: 1}", "treatment:\xa01}", r"plan:12:31: .*no-break space"),
+        ("control: control", "control: @home", r"plan:6:14: .*quote a value"),
+        ("kind: sum", "kind: ", r"plan:3:13: metrics.revenue.kind: is empty; choose from: conversion"),
+        ("alpha: 0.05", "settle:", r"plan:7:5: .*settle: is empty"),
+        ("kind: sum", "kind: sum, where: {country: {not: []}}", r"plan:3:.*needs at least one entry"),
+        ("kind: sum", "kind: sum, where: {status: {min: }}", r"plan:3:.*give a value"),
+        ("kind: sum", "kind: sum, where: {status: {above: 1}}", r"plan:3:.*choose from: in, not, contains"),
+        ("metrics:", "exclude: {where: {staff: }}\nmetrics:", r"plan:1:19: .*is empty; .*\[null\]"),
+        ("kind: sum", "kind: quantile", r"plan:3:3: metrics.revenue.q: is required for a quantile"),
+        ("kind: sum", "kind: quantile, q: 95", r"plan:3:.*q: must be less than 1"),
+        ("kind: conversion", "kind: conversion, cap: 5", r"plan:2:.*cap: does not apply to a conversion"),
+        ("sum, event: purchase", "ratio, numerator: {kind: avg, event: a}, denominator: b", r"choose from: conv"),
+        ("sum, event: purchase", "oec, parts: {revenue: 1}", r"a part must be a conversion, count or sum"),
+        ("alpha: 0.05", "invariants: [revenue]", r"plan:7:18: .*is a guardrail too"),
+        ("metrics:", "defaults: {guardrails: {revenu: {}}}\nmetrics:", r"^plan:1:25: defaults.*'revenue'\?$"),
+        ("metrics:", "exclude: {rate: 600}\nmetrics:", r"plan:1:11: .*such as 600/1m"),
         ("metrics:", "receivers: {a: {kind: webhook, url: 'http://127.0.0.1/'}}\nmetrics:", r"plan:1:13: .*secret_env"),
         (PLAN, "", r"plan: a plan is a mapping"),
         (PLAN, "a: &a [*a]", r"past the limits"),
@@ -104,10 +128,11 @@ def test_every_mistake_is_listed_and_no_secret_is_repeated():
     receivers = """receivers:
   a: {kind: webhook, url: hooks/T0P-SECRET, secret_env: A}
   b: {kind: webhook, url: 'http://127.0.0.1/', secret_env: whsec_T0P-SECRET}
+  c: {kind: webhook, url: 'http://127.0.0.1/', secret_file: whsec_T0P-SECRET}
 """
     with pytest.raises(PlanError) as refusal:
         parse_plan(PLAN.replace("5%}", "five}") + receivers)
-    assert [line.split(":")[1] for line in str(refusal.value).splitlines()] == ["9", "16", "17"]
+    assert [line.split(":")[1] for line in str(refusal.value).splitlines()] == ["9", "16", "17", "18"]
     assert "T0P-SECRET" not in str(refusal.value)
 
 
@@ -119,3 +144,12 @@ def test_an_experiment_can_follow_few_of_many_metrics():
         parse_plan(many)
     narrowed = parse_plan(many + "    metrics: [m3]\n")
     assert narrowed.metrics_of(narrowed.experiments["new-checkout"]) == ["conversion", "revenue", "m3"]
+
+
+def test_the_manual_has_valid_examples_and_every_key():
+    manual = (Path(__file__).parents[1] / "docs" / "plan.md").read_text()
+    examples = re.findall(r"```yaml\n(.*?)```", manual, re.DOTALL)
+    kinds = {metric.kind for each in examples for metric in parse_plan(each).metrics.values()}
+    assert kinds == {"conversion", "count", "sum", "ratio", "quantile", "oec"}
+    keys = {key for model in (Plan, Metric, Experiment, Guardrail, Stage, Receiver) for key in model.model_fields}
+    assert {key for key in keys if f"`{key}`" not in manual} == set()

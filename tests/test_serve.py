@@ -8,6 +8,7 @@ from confluent_kafka import Consumer, TopicPartition
 from prometheus_client.parser import text_string_to_metric_families
 
 from devtools.deployment import eventually
+from streams.shard_host import LONGEST_DETAIL_INTERVAL
 from tests.helpers import (
     ARMS,
     EVEN,
@@ -23,7 +24,8 @@ from tests.helpers import (
     replayed,
     visitors,
 )
-from tests.recount import assert_matches, unit_totals
+from tests.recount import assert_levels, assert_matches, enrolled, unit_totals
+from tests.shop import KINDS, KINDS_YAML, shoppers
 
 RAMP_TIME = T0 + 1500
 THREE_ARMS = [*ARMS, "other"]
@@ -123,6 +125,36 @@ def test_harm_is_aborted_and_totals_are_exact_across_a_kill(deployment, topics, 
     assert from_file["events"]["duplicates"] > 1000
     assert [from_file["experiments"][name]["state"] for name in ("harmful", "healthy")] == ["aborted", "running"]
     assert worker.stop() == 0
+    assert "Traceback" not in worker.log()
+
+
+def test_every_kind_of_metric_and_the_segments_outlast_a_kill(deployment, topics, receiver):
+    rules = "segments: [browser]\nexclude: {where: {staff: true}}\n"
+    text = (
+        plan("{basket: {tolerance: 30%}, p95: {}, failure_rate: {}}", metrics=KINDS_YAML) + rules + receiver.in_plan()
+    )
+    before, after = shoppers(2000, seed=1), shoppers(4000, seed=2, start=T0 + 2000, prefix="v")
+    after = [each for each in after if (each.get("variant"), each.get("browser")) != ("treatment", "safari")]
+    staff = [exposure(f"staff{n}", "control", T0) | {"staff": True} for n in range(30)]
+    deployment.produce(messages(before + staff, *topics))
+    worker = deployment.serve(text)
+    worker.status_after(len(before + staff))
+    eventually(lambda: deployment.redis.hlen(f"{{{deployment.name}}}:shard:3:chunks"))
+    worker.kill()
+    deployment.produce(messages(after, *topics))
+    worker = deployment.serve(text)
+
+    [hold] = eventually(receiver.decisions, explain=worker.log)
+    assert (hold["action"], hold["cause"], hold["variant"]) == ("hold", "srm", "treatment")
+    assert (hold["details"]["segment"], hold["details"]["value"]) == ("browser", "safari")
+    worker.status_after(len(before + staff + after))
+    time.sleep(LONGEST_DETAIL_INTERVAL + 1)  # histograms are published less often than sums
+    experiment, scraped = worker.status()["experiments"]["e"], series(worker)
+    assert_levels(experiment, KINDS, enrolled(before + after, "e", ARMS))
+    ends = [scraped[f"rampguard_metric_lift_{end}_ratio", "e", "p95", "treatment"] for end in ("lower", "upper")]
+    assert ends == experiment["metrics"]["p95"]["treatment"]["interval"]
+    assert [scraped["rampguard_gate_verdict", "e", each] for each in ("open", "waiting", "closed")] == [0, 0, 1]
+    assert scraped["rampguard_events_excluded_total",] == len(staff)
     assert "Traceback" not in worker.log()
 
 

@@ -1,0 +1,163 @@
+"""Checkpoints: what comes back from one, under the same plan, an edited one, or a later version of the code."""
+
+from collections import Counter
+from pathlib import Path
+from zipfile import ZipFile
+
+import numpy as np
+import pytest
+
+from monitor.census import take_census
+from monitor.fold import Fold
+from monitor.judge import Judge
+from monitor.layout import Layout
+from monitor.plan_file import parse_plan
+from monitor.quantities import SECOND
+from monitor.windows import clear_all_closed
+from streams.checkpoints import Checkpointer
+from streams.frames import decode_frame
+from streams.shard import Shard, Sources
+from tests.helpers import ARMS, EVEN, T0, at, exposure, reported, selected
+from tests.recount import assert_levels, enrolled
+from tests.shop import KINDS, bot, shop_plan, shoppers
+
+RULES = "segments: [browser]\nexclude: {rate: 100/1m}\n"
+PLAN = shop_plan() + RULES
+PEOPLE = shoppers(1500, seed=1)
+BOT = [exposure("bot", "treatment", T0 + 100), *bot("bot", T0 + 100, 300), *bot("bot", T0 + 1400, 5)]
+EVENTS = sorted(PEOPLE + BOT, key=lambda each: each["ts"])
+
+
+class Stored:
+    """A shard, with a dictionary in place of Redis."""
+
+    def __init__(self, plan_text):
+        self.shard = Shard(Fold(Layout(parse_plan(plan_text))), Sources())
+        self.checkpointer, self.manifest, self.chunks = Checkpointer(), b"", {}
+
+    @property
+    def fold(self):
+        return self.shard.fold
+
+    def add(self, events):
+        for start in range(0, len(events), 200):
+            batch = events[start : start + 200]
+            arrived = int(max(each["ts"] for each in batch) * SECOND)
+            self.fold.add(selected(self.fold, batch), arrived)
+            self.fold.forget(arrived)
+        return self
+
+    def save(self):
+        self.manifest, names, new = self.checkpointer.take(self.shard, 0)
+        self.chunks |= {name: b"".join(part.tobytes() for part in parts) for name, parts in new.items()}
+        self.chunks = {name: self.chunks[name] for name in names}
+        return self
+
+    async def restart(self, plan_text):
+        async def read_chunk(name):
+            return bytearray(self.chunks[name])
+
+        self.checkpointer = Checkpointer()
+        self.shard, _ = await self.checkpointer.restore(Layout(parse_plan(plan_text)), self.manifest, read_chunk)
+        return self
+
+    def experiment(self, now=T0):
+        return reported(self.fold.layout, self.fold.tally, now)["experiments"]["e"]
+
+
+def between(start, end, events=EVENTS):
+    return [each for each in events if T0 + start <= each["ts"] < T0 + end]
+
+
+async def test_restarts_change_no_total_window_or_history():
+    guardrails = [name for name in KINDS if not name.startswith("p")]  # a quantile's tail is found anew
+    text = shop_plan(guardrails) + RULES
+    unbroken, restarted = Stored(text), Stored(text)
+    for start in range(-100, 1600, 100):
+        unbroken.add(between(start, start + 100))
+        restarted.add(between(start, start + 100)).save()
+        if start % 300 == 0:
+            await restarted.restart(text)
+    assert_levels(restarted.experiment(), KINDS, enrolled(PEOPLE, "e", ARMS))
+    assert restarted.experiment()["excluded_units"] == {"control": 0, "treatment": 1}
+    tallies = [each.fold.tally for each in (unbroken, restarted)]
+    for tally in tallies:
+        clear_all_closed(unbroken.fold.layout.tables, tally)
+    assert tallies[0].windows.any()
+    assert tallies[0].sums["pp"].any()
+    for name in ("bins", "opened", "clock", "windows"):
+        np.testing.assert_allclose(*(getattr(tally, name) for tally in tallies), rtol=1e-4, atol=0.1, err_msg=name)
+    for name in ("p", "pp", "xp"):
+        np.testing.assert_allclose(*(tally.sums[name] for tally in tallies), rtol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize(("latency", "is_harm"), [(1, False), (1.5, True)])
+async def test_quantiles_are_judged_across_a_restart(latency, is_harm):
+    text = shop_plan(["p95"])
+    stored = await Stored(text).add(EVENTS[: len(EVENTS) // 2]).save().restart(text)
+    stored.add(sorted(shoppers(1500, seed=2, start=T0 + 800, prefix="v", latency=latency), key=lambda each: each["ts"]))
+    judge = Judge(stored.fold.layout)
+    judge.weigh(stored.fold.tally, [0], (T0 + 2400) * SECOND)
+    found = judge.findings
+    assert bool(found.harms["is_established"][0] or found.late_harms["is_established"][0]) == is_harm
+
+
+async def test_repeats_and_late_exposures_are_still_recognised_after_a_restart():
+    recent = between(1200, 1600, PEOPLE)
+    late = [each for each in recent if "variant" in each]
+    stored = await Stored(PLAN).add([each for each in EVENTS if each not in late]).save().restart(PLAN)
+    assert_levels(stored.add(recent).experiment(), KINDS, enrolled(PEOPLE, "e", ARMS))
+
+
+async def test_an_edited_plan_keeps_what_means_the_same_and_starts_the_rest_afresh():
+    edited = shop_plan(["p95", "basket"], "{split: {treatment: 50, control: 50}}")
+    edited = edited.replace("country: NL", "country: DE").replace("revenue:", "income:")
+    edited = edited.replace("metrics:\n", "metrics:\n  carts: {kind: count, event: cart, window: 1h}\n")
+    edited = edited.replace("experiments:\n", f"experiments:\n  added: {{ramp: [{EVEN}]}}\n")
+    edited += RULES.replace("[browser]", "[country, browser]")
+    stored = await Stored(PLAN).add(between(-100, 800)).save().restart(edited)
+    assert [stored.experiment()["metrics"][name]["control"]["mean"] for name in ("dutch", "carts")] == [0, 0]
+
+    await stored.add(between(800, 1600)).save().restart(edited)
+    kept = {name.replace("revenue", "income"): each for name, each in KINDS.items() if name != "dutch"}
+    assert_levels(stored.experiment(), kept, enrolled(PEOPLE, "e", ARMS))
+    counts = {(each.segment, each.label): sum(each.units) for each in take_census(stored.fold, [1], T0 * SECOND)[1]}
+    assert counts["browser", "safari"] == sum(each.get("browser") == "safari" for each in PEOPLE)
+
+
+@pytest.mark.parametrize(("before", "after"), [("cap: 40", "cap: 50"), ("failures: -2", "failures: -3")])
+async def test_a_new_cap_or_weight_applies_to_what_was_counted_before(before, after):
+    text = shop_plan(["capped", "worth"])
+    edited = text.replace(before, after)
+    restarted = (await Stored(text).add(between(-100, 800)).save().restart(edited)).add(between(800, 1600))
+    unbroken = Stored(edited).add(EVENTS)
+    assert restarted.experiment()["metrics"]["worth"]["control"]["mean"] == pytest.approx(
+        unbroken.experiment()["metrics"]["worth"]["control"]["mean"]
+    )
+    np.testing.assert_array_equal(restarted.fold.tally.bins, unbroken.fold.tally.bins)  # of the totals as tested
+
+
+async def test_units_move_to_a_stage_added_since_and_its_quantiles_start_empty():
+    events = shoppers(300, seed=3) + shoppers(300, seed=4, start=T0 + 1000, prefix="v", latency=2)
+    edited = shop_plan(ramp=f"{EVEN}, {{split: {{control: 50, treatment: 50}}, at: {at(T0 + 900)}}}")
+    stored = await Stored(shop_plan()).add(events).save().restart(edited)
+    # Values are kept by arm and not by unit, so they cannot move.
+    expected = KINDS | dict.fromkeys(["p50", "p95", "p99"], lambda _: None)
+    assert_levels(stored.experiment(T0 + 900), expected, enrolled(events, "e", ARMS, start=T0 + 900))
+
+
+async def test_a_checkpoint_and_a_frame_of_format_1_still_hold_all_their_events():
+    """The checkpoint is of the events of the first minute, and the frame carries the rest."""
+    events, stored = shoppers(120, seed=5), Stored(PLAN)
+    with ZipFile(Path(__file__).with_name("format-1.zip")) as archive:
+        stored.chunks = {name: archive.read(name) for name in archive.namelist()}
+    stored.manifest = stored.chunks["manifest.json"]
+    await stored.restart(PLAN)
+    assert_levels(stored.experiment(), KINDS, enrolled(between(-100, 60, events), "e", ARMS))
+
+    assert stored.shard.apply(decode_frame(stored.chunks["frame.msgpack"])) == {}
+    assert stored.shard.progress().events.read == len(events)
+    stored.add([each for each in events if "variant" not in each])  # as repeats, so their ids must have been kept
+    assert_levels(stored.experiment(), KINDS, enrolled(events, "e", ARMS))
+    browsers = {each.label: sum(each.units) for each in take_census(stored.fold, [0], T0)[0] if each.segment}
+    assert browsers == Counter(each["browser"] for each in events if "browser" in each)
