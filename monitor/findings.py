@@ -16,7 +16,7 @@ PLAIN, ADJUSTED, CAPPED = range(3)  # which scores gave the most evidence
 # Log evidence is already weighted by its share of alpha. `since` is the start of a window, in seconds.
 HARM = record_type(
     "is_established is_steady first_seen method since",
-    "log_evidence log_steady log_typical control treated worse_by plain_ratio",
+    "log_evidence log_steady log_typical control treated worse_by typical_worse_by plain_ratio",
 )
 CHECK = record_type(
     "outlier_unit outlier_arm past_since",

@@ -45,7 +45,10 @@ def weigh_harm(findings: Findings, tally: Tally, stage: Record, test: Record, fo
         elif scores.groups[stratum].share:
             first, second = tally.pairs[control, reading.pair], tally.pairs[control + test.arm, reading.pair]
             units = float(tally.units[control] + tally.units[control + test.arm])
-            score_ratio(first, second, units, test.tested_side, scores, stratum)
+            negative = 0.0
+            for cell in (control, control + test.arm):
+                negative += tally.sums[cell, reading.x].negative + tally.sums[cell, reading.y].negative
+            score_ratio(first, second, units, test.tested_side, negative > 0, scores, stratum)
     found.log_evidence, found.log_steady, found.control, found.treated = settle_bets(scores, stage.strata)
     found.method, found.log_typical, found.plain_ratio = PLAIN, -math.inf, found.treated / found.control
 
@@ -67,7 +70,7 @@ def weigh_harm(findings: Findings, tally: Tally, stage: Record, test: Record, fo
         if test.capping == CAP_ABORTS:
             _mix(found, CAPPED, 0.5, bets)
         else:
-            found.log_typical = bets[0]
+            found.log_typical, found.typical_worse_by = bets[0], worse_by(test.side, bets[2], bets[3])
     if test.recent >= 0:
         found.log_evidence += LOG_STAGE_SHARE
         found.log_steady += LOG_STAGE_SHARE

@@ -1,6 +1,8 @@
 """Fold and judge events in event time, with no servers: what `replay` and `demo` run."""
 
+from bisect import bisect_right
 from collections import deque
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -102,6 +104,16 @@ class History:
 def in_time_order(rows: Array) -> Array:
     times = rows["ts"]
     return rows if (times[1:] >= times[:-1]).all() else rows.take(np.argsort(times, kind="stable"))
+
+
+def in_steps(rows: Array, size: int) -> Iterator[Array]:
+    """Parts of sorted rows that never split one instant."""
+    start = 0
+    while start < len(rows):
+        last = rows["ts"][min(start + size, len(rows)) - 1]
+        end = bisect_right(rows["ts"], last, lo=start)
+        yield rows[start:end]
+        start = end
 
 
 def trusted_end(layout: Layout, rows: Array) -> int | None:

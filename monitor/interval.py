@@ -3,9 +3,9 @@
 import math
 
 from monitor.compiled import Array, inner, kernel, record_type
-from monitor.levels import Level, can_compare, gap_variance, level_of, log_beyond
+from monitor.levels import Level, can_compare, gap_variance, log_beyond, positive_levels
 from monitor.scores import BET_LOG_WEIGHTS, BET_SIZES
-from monitor.tables import CONTROL, STRATA, Tables
+from monitor.tables import STRATA, Tables
 from monitor.tally import Tally
 
 ESTIMATE = record_type("stage reading arm", "log_bar level control low high")  # the first four are given
@@ -15,15 +15,16 @@ _HALVINGS = 12
 
 @kernel
 def fill_estimates(tables: Tables, tally: Tally, estimates: Array) -> None:
-    """What cannot be known yet is NaN, as is an interval whose `log_bar` is."""
+    """`low` and `high` are lifts. What cannot be known yet is NaN."""
     for each in estimates:
         stage, reading, everyone = tables.stages[each.stage], tables.readings[each.reading], (1 << STRATA) - 1
-        control = level_of(tally, stage, reading, CONTROL, everyone)
-        treated = level_of(tally, stage, reading, each.arm, everyone) if each.arm else control
-        each.control, each.level, each.low, each.high = control.mean, treated.mean, math.nan, math.nan
-        if each.arm and each.log_bar > 0 and can_compare(control, treated) and control.mean > 0:
-            each.high, low = _end(control, treated, each.log_bar, 1.0), _end(control, treated, each.log_bar, -1.0)
-            each.low = low if low >= 0 else 0.0
+        control, treated, sign = positive_levels(tally, stage, reading, each.arm, everyone)
+        each.control, each.level, each.low, each.high = sign * control.mean, sign * treated.mean, math.nan, math.nan
+        if each.arm and can_compare(control, treated) and control.mean > 0:
+            high, low = _end(control, treated, each.log_bar, 1.0), _end(control, treated, each.log_bar, -1.0)
+            if not math.isnan(high):
+                low = low if low >= 0 else 0.0
+                each.low, each.high = (low - 1, high - 1) if sign > 0 else (1 - high, 1 - low)
 
 
 @inner

@@ -13,7 +13,7 @@ from monitor.lanes import LANES, any_positive, at_most, larger, load
 from monitor.moments import score_ratio
 from monitor.quantiles import quantile, share_below
 from monitor.sample_ratio import fits_share, planned_share, treated_share
-from monitor.scores import begin_group, put_two_bins, set_levels, settle_bets
+from monitor.scores import begin_group, bound_tail, dangerous_sign, put_two_bins, set_levels, settle_bets
 from monitor.tables import SETTLING
 from monitor.tally import MOMENTS, XX, XXX, XY, YY, Tally, X, Y
 from monitor.window_budget import enclosing_lane, in_flight_share, log_window_share
@@ -96,7 +96,8 @@ def _score_window(findings: Findings, tally: Tally, stage: Record, test: Record,
         if not 0 < share < 1:
             continue
         if is_ratio:
-            score_ratio(findings.moments[0], findings.moments[1], units, test.tested_side, scores, stratum)
+            is_signed = not test.is_whole and tables.readings[test.tested].values < 0
+            score_ratio(findings.moments[0], findings.moments[1], units, test.tested_side, is_signed, scores, stratum)
         else:
             _score_totals(findings, test, units, share * units, stratum)
         total += group.treated_score if group.size else 0.0
@@ -128,8 +129,12 @@ def _score_totals(findings: Findings, test: Record, units: float, treated_units:
     spread, side = max(squares - units * mean * mean, 1e-6 * squares), test.tested_side
     if spread > 0:
         skew = side * (cubes - mean * (3 * squares - 2 * units * mean * mean)) / spread
-        room = -side * mean if test.is_whole else 0.0
-        put_two_bins(findings.scores, stratum, units, spread / units, skew, room, test.is_binary)
+        put_two_bins(findings.scores, stratum, units, spread / units, skew, 0.0, True)
+        if not test.is_binary:
+            # A count is at most its mean below it. A sum may hold refunds of any size.
+            above, below = (side * skew + mean) * spread, mean * min(spread, units * mean * mean)
+            tail = above if side * dangerous_sign(group) > 0 else below
+            bound_tail(group, tail if test.is_whole else math.inf, spread)
         group.treated_score = side * (second[X] - treated_units * mean)
 
 

@@ -7,6 +7,7 @@ from monitor.compiled import Array, Record, inner
 from monitor.moments import residual_squares
 from monitor.quantiles import quantile
 from monitor.scores import log_add
+from monitor.tables import CONTROL
 from monitor.tally import YY, Tally, central_sums, grand_total
 
 MIN_UNITS = 30  # per arm, since the variances are estimated
@@ -23,13 +24,14 @@ class Level(NamedTuple):
 @inner
 def level_of(tally: Tally, stage: Record, reading: Record, arm: int, strata: int) -> Level:
     """Over the strata whose bits are set."""
-    units = x = y = yy = squares = 0.0
+    units = x = y = yy = squares = with_y = 0.0
     for stratum in range(stage.strata):
         cell = stage.first_cell + stratum * stage.arms + arm
         if strata >> stratum & 1:
             units += tally.units[cell]
             x += grand_total(tally.sums[cell, reading.x])
             y += tally.units[cell] if reading.pair < 0 else grand_total(tally.sums[cell, reading.y])
+            with_y += tally.units[cell] if reading.pair < 0 else tally.sums[cell, reading.y].nonzero
             yy += 0.0 if reading.pair < 0 else tally.pairs[cell, reading.pair, YY]
     mean = x / y if y else math.nan
     for stratum in range(stage.strata):
@@ -39,17 +41,28 @@ def level_of(tally: Tally, stage: Record, reading: Record, arm: int, strata: int
         elif strata >> stratum & 1:
             squares += residual_squares(tally.pairs[cell, reading.pair], mean)
     if reading.values < 0:
-        return Level(units, mean, squares * (units / y) * (units / y))
+        # Only the units with a denominator tell how a ratio varies.
+        is_known = reading.pair < 0 or with_y >= MIN_UNITS
+        return Level(units, mean, squares * (units / y) * (units / y) if is_known else math.nan)
 
     # Woodruff's method: the tail share's error, widened for clustering by unit, read off the histogram.
     values, q = tally.values[stage.first_values + stage.arms * reading.values + arm], reading.q
     clustering = max(1.0, squares / (y * mean * (1 - mean))) if 0 < mean < 1 else yy / y
     reach, estimate = _QUANTILE_Z * math.sqrt(clustering * q * (1 - q) / y), quantile(values, q)
-    if not reach < min(q, 1 - q):
+    if not reach < min(q, 1 - q) or with_y < MIN_UNITS:
         return Level(units, estimate, math.nan)
     error = (quantile(values, q + reach) - quantile(values, q - reach)) / (2 * _QUANTILE_Z)
     error = max(error, _QUANTILE_RESOLUTION * abs(estimate))
     return Level(units, estimate, error * error * units * (units - 1))
+
+
+@inner
+def positive_levels(tally: Tally, stage: Record, reading: Record, arm: int, strata: int) -> tuple[Level, Level, float]:
+    """The control's and the arm's level, both times the sign that makes the control's positive, and that sign."""
+    control, treated = level_of(tally, stage, reading, CONTROL, strata), level_of(tally, stage, reading, arm, strata)
+    sign = -1.0 if control.mean < 0 else 1.0
+    control = Level(control.units, sign * control.mean, control.squares)
+    return control, Level(treated.units, sign * treated.mean, treated.squares), sign
 
 
 @inner

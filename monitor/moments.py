@@ -3,7 +3,7 @@
 import math
 
 from monitor.compiled import Array, Record, inner
-from monitor.scores import Scores, put_two_bins, set_levels
+from monitor.scores import Scores, bound_tail, dangerous_sign, put_two_bins, set_levels
 from monitor.tally import XX, XXX, XXY, XY, XYY, YY, YYY, Tally, X, Y, central_sums, grand_total
 
 _USEFUL_FIT = 0.1  # the least share of the variance that priors must explain
@@ -18,6 +18,10 @@ def score_totals(tally: Tally, control: int, slot: int, test: Record, scores: Sc
     mean, squares, cubes = _pooled(first, n0, second, n1)
     if squares > 1e-24 * (n0 + n1) * mean * mean:  # not all equal, but for rounding
         room = -side * mean if first.negative + second.negative == 0 else 0.0
+        if first.negative + second.negative:
+            # Refunds are a second tail, which must not cancel the first.
+            refunds = first.negative_cubes + second.negative_cubes
+            cubes = min(cubes, refunds) if side * dangerous_sign(group) < 0 else cubes - refunds
         put_two_bins(scores, stratum, n0 + n1, squares / (n0 + n1), side * cubes / squares, room, test.is_binary)
         group.treated_score = side * (grand_total(second) - n1 * mean)
 
@@ -65,11 +69,12 @@ def adjust_by_priors(tally: Tally, control: int, slot: int, test: Record, scores
     slope, smaller_share = xp / pp, min(group.share, 1 - group.share)
     squares = max(xx - slope * xp, 1e-3 * xx)
     # Residuals have two long tails, which cancel in their third moment. Bound the dangerous one instead.
-    danger = side if group.share <= 0.5 else -side
+    danger = side * dangerous_sign(group)
     skew = (max(0.0, danger * xxx) + max(0.0, -danger * slope * slope * slope * ppp)) / squares
     if 10 * skew * skew > smaller_share * squares:
         return False
     put_two_bins(scores, stratum, n0 + n1, squares / (n0 + n1), danger * side * skew, 0.0, False)
+    bound_tail(group, skew * squares, squares)
     group.treated_score -= side * slope * (second.p - n1 * mean_p)
     group.expected += slope * (second.p - n1 * first.p / n0)
     return True
@@ -88,8 +93,18 @@ def _residual_cubes(moments: Array, ratio: float) -> float:
 
 
 @inner
-def score_ratio(first: Array, second: Array, units: float, side: float, scores: Scores, stratum: int) -> None:
-    """From the control's and the treatment's power sums."""
+def _tail_cubes(moments: Array, ratio: float, sign: float) -> float:
+    """At least the cubes of the residuals of one sign: they lie between -ratio y and x, unless those are negative."""
+    if sign > 0:
+        return float(moments[XXX] - ratio * (2 * moments[XXY] - ratio * moments[XYY]))
+    return float(ratio * (moments[XXY] - ratio * (2 * moments[XYY] - ratio * moments[YYY])))
+
+
+@inner
+def score_ratio(
+    first: Array, second: Array, units: float, side: float, is_signed: bool, scores: Scores, stratum: int
+) -> None:
+    """From the control's and the treatment's power sums. `is_signed` if any total may be negative."""
     group = scores.groups[stratum]
     set_levels(group, first[X], first[Y], second[X], second[Y])
     ratio = (first[X] + second[X]) / (first[Y] + second[Y])
@@ -97,4 +112,7 @@ def score_ratio(first: Array, second: Array, units: float, side: float, scores: 
     if group.weight and 0 < squares < math.inf:
         cubes = _residual_cubes(first, ratio) + _residual_cubes(second, ratio)
         put_two_bins(scores, stratum, units, squares / units, side * cubes / squares, 0.0, False)
+        sign = side * dangerous_sign(group)
+        tail = math.inf if is_signed else _tail_cubes(first, ratio, sign) + _tail_cubes(second, ratio, sign)
+        bound_tail(group, tail, squares)
         group.treated_score = side * (second[X] - ratio * second[Y])

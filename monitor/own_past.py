@@ -81,9 +81,16 @@ def _compare(
         return 0.0, math.nan
     tolerated = scale * (factor if side > 0 else 1 / factor)
     share = tolerated / (1 + tolerated)
-    z = side * (recent - share * (recent + past)) / math.sqrt(clump * (recent + past) * share * (1 - share))
+    # By the likelihood ratio, since a normal approximation makes an outage of one rare event.
+    deviance = _log_ratio(recent, share * (recent + past)) + _log_ratio(past, (1 - share) * (recent + past))
+    z = math.copysign(math.sqrt(2 * max(0.0, deviance) / clump), side * (recent - share * (recent + past)))
     ratio = recent / (scale * past)
     return z, ratio if side > 0 else 1 / ratio
+
+
+@inner
+def _log_ratio(seen: float, expected: float) -> float:
+    return seen * math.log(seen / expected) if seen else 0.0
 
 
 @inner

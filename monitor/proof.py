@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from monitor.compiled import Array, Record, inner, kernel, record_type
-from monitor.levels import MIN_UNITS, Level, can_compare, level_of, log_beyond
+from monitor.levels import MIN_UNITS, Level, can_compare, log_beyond, positive_levels
 from monitor.sample_ratio import treated_share
-from monitor.tables import CONTROL, SETTLING, Tables
+from monitor.tables import SETTLING, Tables
 from monitor.tally import Tally
 
 # The first four are given. `growth` is the factor by which the units must grow: 1 once proven, NaN if unknown.
@@ -49,15 +49,15 @@ def fill_proofs(tables: Tables, tally: Tally, proofs: Array) -> None:
     for proof in proofs:
         stage, test = tables.stages[proof.stage], tables.tests[proof.test]
         reading, strata = tables.readings[test.plain], comparable_strata(tables, tally, stage, test.arm)
-        control = level_of(tally, stage, reading, CONTROL, strata)
-        treated = level_of(tally, stage, reading, test.arm, strata)
-        proof.growth = 1.0 if _is_proven(control, treated, test.side, proof) else math.nan
+        control, treated, sign = positive_levels(tally, stage, reading, test.arm, strata)
+        side = sign * test.side
+        proof.growth = 1.0 if _is_proven(control, treated, side, proof) else math.nan
         units = control.units + treated.units
         mean = (control.units * control.mean + treated.units * treated.mean) / units
         pooled, low, high = Level(units, mean, control.squares + treated.squares), 1.0, _MOST_GROWTH
         while proof.growth != 1 and units >= MIN_UNITS and high > low * _GROWTH_STEP:
             growth = math.sqrt(low * high)
-            if _is_proven(_grown(control, pooled, growth), _grown(treated, pooled, growth), test.side, proof):
+            if _is_proven(_grown(control, pooled, growth), _grown(treated, pooled, growth), side, proof):
                 proof.growth = high = growth
             else:
                 low = growth

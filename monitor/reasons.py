@@ -57,8 +57,8 @@ INVARIANT_MOVED = ", though it is an invariant, so the other results cannot be t
 def typical_units_worse(tested: Tested, log_bar: float) -> Reason:
     means = f"{number(tested.harm.treated)} against {number(tested.harm.control)} in the control"
     return Reason(
-        f"Typical units in {tested.variant} are worse off on {tested.metric}, though the plain mean ({means}) "
-        f"is not proven worse. {_odds(tested.harm.log_typical, log_bar)}"
+        f"Typical units in {tested.variant} are {tested.harm.typical_worse_by:.1%} worse off on {tested.metric}, "
+        f"though the plain mean ({means}) is not proven worse. {_odds(tested.harm.log_typical, log_bar)}"
     )
 
 

@@ -20,7 +20,9 @@ _SCREEN_Z = 1.5
 _NEGLIGIBLE = 15.0
 
 # The treated arm's total is `treated`, and would be `expected` at the control's level, over `weight`.
-_GROUP = record_type("size", "share treated_score unit_stake expected treated weight")
+# With a `tail`, the bins only set the stakes, and a bound stands in for the scores: see `bound_tail`.
+_GROUP = record_type("size", "share treated_score unit_stake expected treated weight squares tail tail_cost")
+_NO_TAIL = -1.0
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ def put_two_bins(
     """
     group = scores.groups[stratum]
     # The danger is a long tail in the smaller arm. A tail the other way, if matched, overshoots alpha.
-    danger = 1.0 if group.share <= 0.5 else -1.0
+    danger = dangerous_sign(group)
     if danger * skew < 0 and not is_binary:
         skew = danger * min(0.0, danger * (room - variance / room)) if danger * room > 0 else 0.0
     span = math.sqrt(skew * skew + 4 * variance)
@@ -67,6 +69,39 @@ def put_two_bins(
     scores.values[stratum, 0], scores.counts[stratum, 0] = low, units * high / span
     scores.values[stratum, 1], scores.counts[stratum, 1] = high, units * -low / span
     group.size = 2
+
+
+@inner
+def dangerous_sign(group: Record) -> float:
+    """Of the scores whose tail can fake evidence."""
+    return 1.0 if group.share <= 0.5 else -1.0
+
+
+@inner
+def bound_tail(group: Record, cubes: float, squares: float) -> None:
+    """Bet safely on any scores whose dangerous ones have at most this sum of cubes, which may be infinite.
+
+    Two bins will not do where both tails are long, since they cancel in the skew, or where the units are few.
+    """
+    group.tail = max(0.0, cubes) / squares
+
+
+@inner
+def _tail_cost(share: float) -> float:
+    """The least c for which the centred cumulant of a gain u stays below p(1 - p)u²/2 + cu³."""
+    p, cost = min(share, 1 - share), 0.0
+    for step in range(1, 30):
+        u = step / 2
+        cost = max(cost, (_cumulant(u, p) - p * u - p * (1 - p) * u * u / 2) / (u * u * u))
+    return max(1.01 * cost, p * (1 - p) * (1 - 2 * p) / 6)
+
+
+@inner
+def _bounded_cumulants(group: Record, stake: float) -> float:
+    p = group.share
+    any_tail = (1 - 2 * p) / (4 * math.log(1 / p - 1)) if abs(p - 0.5) > 1e-6 else 0.125  # Kearns and Saul
+    this_tail = p * (1 - p) / 2 + group.tail_cost * stake * group.tail
+    return float(stake * stake * group.squares * (this_tail if this_tail < any_tail else any_tail))
 
 
 @inner
@@ -88,11 +123,14 @@ def _log_evidence(scores: Scores, strata: int) -> float:
             absolute += scores.counts[stratum, index] * size
             squares += scores.counts[stratum, index] * size * size
         if group.size:
-            group.unit_stake = absolute / (2 * squares)
+            group.unit_stake, group.squares = absolute / (2 * squares), squares
             treated_score += group.treated_score
             variance += group.share * (1 - group.share) * squares
     if not treated_score > _SCREEN_Z * math.sqrt(variance):
         return -math.inf
+
+    for group in scores.groups[:strata]:
+        group.tail_cost = _tail_cost(group.share) if group.size and group.tail != _NO_TAIL else 0.0
 
     evidence = -math.inf
     for k in range(len(BET_SIZES)):
@@ -102,6 +140,9 @@ def _log_evidence(scores: Scores, strata: int) -> float:
             if group.size:
                 stake = BET_SIZES[k] * group.unit_stake
                 log_bet += stake * group.treated_score
+                if group.tail != _NO_TAIL:
+                    log_bet -= _bounded_cumulants(group, stake)
+                    continue
                 for index in range(group.size):
                     gain = stake * scores.values[stratum, index]
                     log_bet -= scores.counts[stratum, index] * _cumulant(gain, group.share)
@@ -125,7 +166,7 @@ def settle_bets(scores: Scores, strata: int) -> tuple[float, float, float, float
 
 @inner
 def begin_group(group: Record, share: float) -> None:
-    group.size, group.share = 0, share
+    group.size, group.share, group.tail = 0, share, _NO_TAIL
     group.expected = group.treated = group.weight = 0.0
 
 

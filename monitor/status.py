@@ -56,7 +56,7 @@ def build_status(
         entry["mean"] = _known(level)
         if arm:
             entry["lift"] = _known((level - control) / abs(control)) if control else None
-            entry["interval"] = None if math.isnan(high) else [low - 1, high - 1]
+            entry["interval"] = None if math.isnan(high) else [low, high]
     for experiment in experiments.values():
         _add_parts(layout, experiment["metrics"])
     return {

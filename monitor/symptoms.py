@@ -92,7 +92,8 @@ def _guardrail(experiment: Experiment, evidence: Evidence, tested: Tested) -> It
         yield Symptom("warn", "guardrail", harm.is_established and 0 < harm.worse_by <= guardrail.tolerance, within)
     is_typical_only = tested.harm.log_typical >= bars.harm_bar and not tested.harm.is_established
     typical = partial(reasons.typical_units_worse, tested, bars.harm_bar)
-    yield Symptom("warn" if looks_tolerable else "hold", "guardrail", is_typical_only, typical, has_faded)
+    is_beyond = tested.harm.typical_worse_by > guardrail.tolerance
+    yield Symptom("hold" if is_beyond else "warn", "guardrail", is_typical_only, typical, has_faded)
 
     limit = partial(reasons.past_limit, tested, guardrail.limit, bars.harm_bar, ", but the control may be too")
     yield Symptom("hold", "limit", check.log_limit >= bars.harm_bar, limit, check.log_limit < 0)

@@ -15,7 +15,7 @@ from monitor.layout import Layout
 from monitor.quantiles import VALUE_BUCKETS
 
 # p is the unit's prior: the same total over its history before the experiment.
-SUMS = record_type("largest_unit", "largest nonzero negative shift s1 s2 s3 xp p pp ppp")
+SUMS = record_type("largest_unit", "largest nonzero shift s1 s2 s3 xp p pp ppp negative negative_cubes")
 # The power sums of a ratio's totals x and y. Window sums use the same order; a lone total has the first three.
 X, XX, XXX, Y, YY, YYY, XY, XXY, XYY = range(9)
 MOMENTS = 9
@@ -73,11 +73,13 @@ def move_total(sums: Record, unit: int, prior: float, old: float, new: float) ->
     was_counted, is_counted = int(old != 0), int(new != 0)
     before, after = (old - sums.shift) * was_counted, (new - sums.shift) * is_counted
     sums.nonzero += is_counted - was_counted
-    sums.negative += int(new < 0) - int(old < 0)
     sums.s1 += after - before
     sums.s2 += after * after - before * before
     sums.s3 += after * after * after - before * before * before
     sums.xp += (new - old) * prior
+    if min(old, new) < 0:
+        sums.negative += int(new < 0) - int(old < 0)
+        sums.negative_cubes += min(new, 0.0) ** 3 - min(old, 0.0) ** 3
     if abs(new) > sums.largest:
         sums.largest, sums.largest_unit = abs(new), unit
 
@@ -132,6 +134,7 @@ def add_sums(merged: Array, targets: Array, added: Array) -> None:
             s1, s2, s3 = _around(part, into.shift)
             into.nonzero += part.nonzero
             into.negative += part.negative
+            into.negative_cubes += part.negative_cubes
             into.s1, into.s2, into.s3 = into.s1 + s1, into.s2 + s2, into.s3 + s3
             into.xp += part.xp
             into.p, into.pp, into.ppp = into.p + part.p, into.pp + part.pp, into.ppp + part.ppp

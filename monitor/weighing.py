@@ -69,13 +69,14 @@ def _signature(findings: Findings, index: int) -> int:
     if max(found.log_returning, found.log_unknown) >= bar:
         bits += 64 * int(4 * math.log(max(found.log_returning, found.log_unknown)))
     for number in range(stage.first_test, stage.first_test + stage.tests):
-        check, own = findings.checks[number], 0
+        check, tolerance, own = findings.checks[number], findings.tables.tests[number].tolerance, 0
         for harm in (findings.harms[number], findings.late_harms[number]):
-            is_beyond = harm.worse_by > findings.tables.tests[number].tolerance
+            is_beyond = harm.worse_by > tolerance
             own = 16 * own + harm.is_established * (
                 1 + 2 * harm.is_steady + 4 * is_beyond + 8 * (harm.worse_by >= GROSS_HARM)
             )
-        own = 2 * own + (findings.harms[number].log_typical >= stage.harm_bar)
+        harm = findings.harms[number]
+        own = 4 * own + (harm.log_typical >= stage.harm_bar) * (1 + 2 * (harm.typical_worse_by > tolerance))
         own = 4 * own + (check.log_limit >= stage.harm_bar) * (1 + 2 * (check.log_control_within >= stage.harm_bar))
         for is_present in (
             check.log_twyman >= stage.check_bar,

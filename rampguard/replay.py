@@ -3,7 +3,7 @@
 import json
 import sys
 from argparse import Namespace
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from monitor.compiled import Array, next_capacity
-from monitor.history import History, in_time_order, trusted_end
+from monitor.history import History, in_steps, in_time_order, trusted_end
 from monitor.layout import Layout
 from monitor.quantities import iso, micros
 from monitor.rows import ROW, EventCounts
@@ -46,7 +46,7 @@ def run(arguments: Namespace) -> int:
 
         rows = in_time_order(rows)
         clock_limit = trusted_end(layout, rows)
-        for step in progress.track(list(_steps(rows)), description="Judging"):
+        for step in progress.track(list(in_steps(rows, _ROWS_PER_STEP)), description="Judging"):
             history.add(step, clock_limit)
         history.finish()
 
@@ -112,16 +112,6 @@ def _append(rows: Array, count: int, more: Array) -> tuple[Array, int]:
         rows, _ = _append(np.empty(next_capacity(end, ROW.itemsize), ROW), 0, rows[:count])
     rows[count:end].view(np.int64)[:] = more.view(np.int64)
     return rows, end
-
-
-def _steps(rows: Array) -> Iterator[Array]:
-    """Parts of sorted rows that never split one instant."""
-    start = 0
-    while start < len(rows):
-        last = rows["ts"][min(start + _ROWS_PER_STEP, len(rows)) - 1]
-        end = bisect_right(rows["ts"], last, lo=start)
-        yield rows[start:end]
-        start = end
 
 
 def _describe_rejects(events: EventCounts, samples: dict[str, Reject]) -> Iterator[str]:

@@ -125,3 +125,13 @@ def test_a_soak_waits_for_the_flag_to_settle_and_then_for_late_events():
     ramp = f"{EVEN}, {{split: {{control: 50, treatment: 50}}, at: {at(T0 + 1000)}}}"
     found = gate(first(4700), ramp=ramp, extra="gate: soak, settle: 1h")
     assert (found["verdict"], found["seconds_needed"]) == ("waiting", pytest.approx(500, abs=10))
+
+
+@pytest.mark.parametrize(("treated_rate", "is_proven"), [(0.3, True), (0.39, False)])
+def test_a_metric_with_a_negative_mean_has_an_interval_and_a_gate(treated_rate, is_proven):
+    metrics = "metrics: {errors: {kind: count, event: error}, cost: {kind: oec, parts: {errors: -5}}}\n"
+    events = visitors(8000, {"control": 0.3, "treatment": treated_rate}, 1, name="error", gap=1)
+    experiment = judged(plan("{cost: {tolerance: 20%}}", metrics=metrics), events)
+    errors, cost = (experiment["metrics"][name]["treatment"] for name in ("errors", "cost"))
+    assert cost["interval"] == pytest.approx([-end for end in reversed(errors["interval"])], abs=1e-3)
+    assert experiment["gate"]["proven"] == is_proven

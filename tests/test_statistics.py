@@ -78,8 +78,10 @@ def test_raw_and_capped_evidence_for_sums(better, refunds):
 
     scores = side * (totals - totals.mean())
     variance, skew = np.mean(scores**2), np.sum(scores**3) / np.sum(scores**2)
-    if skew < 0:
-        skew = 0 if refunds else min(0, totals.mean() - variance / totals.mean())
+    if refunds:
+        skew = max(skew, -np.sum(totals.clip(max=0) ** 3) / np.sum(scores**2))
+    elif skew < 0:
+        skew = min(0, totals.mean() - variance / totals.mean())
     span = math.sqrt(skew**2 + 4 * variance)
     bins = np.array([skew - span, skew + span]) / 2
     raw = mixture(scores[treated].sum(), bins, 20_000 * np.abs(bins[::-1]) / span, 0.5)
@@ -98,6 +100,23 @@ def test_evidence_averages_at_most_one_over_all_assignments():
         math.exp(findings(layout, as_rows(np.array(each), totals)).harms[0]["log_typical"]) for each in assignments
     ]
     assert 0 < np.mean(evidence) <= 1
+
+
+@pytest.mark.parametrize("percent", [1, 50, 90])
+@pytest.mark.parametrize("better", ["higher", "lower"])
+def test_a_ratio_with_two_long_tails_averages_at_most_one_over_all_assignments(better, percent):
+    ratio = "{kind: ratio, numerator: {kind: sum, event: purchase}, denominator: {kind: sum, event: items}"
+    metrics = f"metrics: {{price: {ratio}, better: {better}}}}}\n"
+    split = f"{{split: {{control: {100 - percent}, treatment: {percent}}}}}"
+    layout, p = Layout(parse_plan(plan("{price: {}}", split, metrics=metrics))), percent / 100
+    # A crowd that fits the split and has no say, and a few units whose cubes cancel.
+    crowd = np.arange(1000) < 10 * percent
+    spent, items = np.r_[np.ones(1000), 90, 80, 70, 1, 1, 1], np.r_[np.ones(1000), 1, 1, 1, 90, 80, 70]
+    mean = 0
+    for few in map(np.array, itertools.product([False, True], repeat=6)):
+        rows = np.r_[as_rows(np.r_[crowd, few], spent), as_rows(np.r_[crowd, few], items, "items")]
+        mean += np.where(few, p, 1 - p).prod() * math.exp(findings(layout, rows).harms[0]["log_evidence"])
+    assert 0 < mean <= 1
 
 
 @pytest.mark.parametrize(("percent", "treated", "total"), [(50, 4800, 10_000), (50, 5200, 10_000), (5, 400, 10_000)])
