@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint services services-stop bench bench-latency lock
+.PHONY: demo test lint services services-stop bench bench-latency calibrate lock
 
 demo: $(READY)
 	@$(BIN)/rampguard demo
@@ -26,6 +26,9 @@ bench: $(READY)
 
 bench-latency: $(READY)
 	$(BIN)/python -m benchmarks.latency $(ARGS)
+
+calibrate: $(READY)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m calibration.run $(ARGS)
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --generate-hashes \
