@@ -3,13 +3,14 @@
 import numpy as np
 
 from monitor.compiled import Array
-from monitor.measures import TAIL, Measure, Series, recipe_of
+from monitor.measures import COUNT, TAIL, Measure, Series, recipe_of
 from monitor.plan import Plan
 from monitor.tables import MEASURE, SELECTOR, SERIES, TERM
 
 
-def window_rows(series: Series) -> int:
-    return 9 if series.y else 1 if series.x.is_binary else 3
+def _window_rows(series: Series, may_rise: bool) -> int:
+    """How many power sums its windows need. Of a lone total's cubes, only those of a rising count are used."""
+    return 9 if series.y else 1 if series.x.is_binary else 3 if may_rise and series.x.kind == COUNT else 2
 
 
 class Catalogue:
@@ -19,6 +20,8 @@ class Catalogue:
         guarded = [self.recipes[name] for name in guardrails]
         windowed = dict.fromkeys(each for recipe in guarded for each in (recipe.recent, recipe.trend) if each)
         self.series = {each: index for index, each in enumerate(windowed)}
+        rising = {self.recipes[name].recent for name in guardrails if plan.metrics[name].side > 0}
+        self.window_rows = {each: _window_rows(each, each in rising) for each in windowed}
 
         with_priors = [recipe.tested for recipe in guarded if plan.history and not recipe.tested.y]
         tracked = {measure for each in (*windowed, *with_priors) for measure in each.measures()}
@@ -47,7 +50,7 @@ class Catalogue:
             terms += [(self.measures[part], weight) for part, weight in each.terms]
             track, values = _position(each, self.tracks), _position(each, self.tracked_tails)
             measures.append((each.kind, each.window, track, first_term, len(terms), values, each.ceiling, each.q))
-        series = [(self.measures[s.x], self.measures[s.y] if s.y else -1, window_rows(s)) for s in self.series]
+        series = [(self.measures[s.x], self.measures[s.y] if s.y else -1, self.window_rows[s]) for s in self.series]
         return {
             "selectors": np.array(selectors, SELECTOR),
             "steps": np.array(steps, np.int64),

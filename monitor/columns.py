@@ -1,7 +1,7 @@
 """What an experiment keeps for each unit and each cell, given the metrics that it follows."""
 
 from monitor.buckets import COUNT_AXIS, SIGNED_AXIS, SIGNED_BUCKETS
-from monitor.catalogue import Catalogue, window_rows
+from monitor.catalogue import Catalogue
 from monitor.measures import SUM, TAIL, Measure, Series
 
 Rows = list[tuple[float, ...]]
@@ -33,7 +33,8 @@ class Columns:
         self.window_rows = 1  # the first counts the units that joined
         self.window_row_of: dict[Series, int] = {}
         for each in dict.fromkeys(series for recipe in guarded for series in (recipe.recent, recipe.trend) if series):
-            self.window_row_of[each], self.window_rows = self.window_rows, self.window_rows + window_rows(each)
+            self.window_row_of[each] = self.window_rows
+            self.window_rows += catalogue.window_rows[each]
 
     def slot_rows(self) -> Rows:
         paired = {measure for each in self._pairs for measure in each}

@@ -6,10 +6,11 @@ import numpy as np
 
 from monitor.bundle import Bundle
 from monitor.compiled import Array, Record, inner, record_type
+from monitor.lanes import LANES
 from monitor.layout import Layout
 from monitor.scores import Scores, empty_scores
 from monitor.tables import Tables
-from monitor.tally import MOMENTS
+from monitor.tally import MOMENTS, YY
 
 PLAIN, ADJUSTED, CAPPED = range(3)  # which scores gave the most evidence
 
@@ -30,6 +31,8 @@ STAGE_FINDING = record_type(
 )
 # A live judge has `patience` for events that are still in flight; a file has none in flight.
 LOOK = record_type("now patience")
+# The rows of `pooled` are a series' window sums, then these.
+JOINED, UNITS, POOLED_ROWS = range(YY + 1, YY + 4)
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Findings(Bundle):
     scores: Scores  # scratch, like the rest
     moments: Array  # [arm, moment]
     counts: Array  # [now or earlier, cell]
+    pooled: Array  # [control, treated or both, row, lane]
 
 
 def empty_findings(layout: Layout) -> Findings:
@@ -57,7 +61,7 @@ def empty_findings(layout: Layout) -> Findings:
         for name in table.dtype.names or ():
             if name.startswith("log_"):
                 table[name] = -np.inf
-    scratch = (empty_scores(), np.zeros((2, MOMENTS)), np.zeros((2, cells), np.int64))
+    scratch = (empty_scores(), np.zeros((2, MOMENTS)), np.zeros((2, cells), np.int64), np.zeros((3, POOLED_ROWS, LANES)))
     look, earlier_units = np.zeros(1, LOOK), np.zeros(cells, np.int64)
     return Findings(layout.tables, look, earlier_units, harms[0], harms[1], checks, stages, *scratch)
 

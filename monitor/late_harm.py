@@ -87,7 +87,7 @@ def _score_window(findings: Findings, tally: Tally, stage: Record, test: Record,
             continue
         for arm in range(2):
             first = tables.cells[control + arm * test.arm].first_window_row + test.recent
-            for moment in range(MOMENTS if is_ratio else XXX + 1):
+            for moment in range(MOMENTS if is_ratio else XXX + 1 if _has_cubes(test) else XX + 1):
                 findings.moments[arm, moment] = tally.windows[first + (X if test.is_binary else moment), lane]
         units = float(tally.detail_units[control] + tally.detail_units[control + test.arm])
         share = _cautious_share(findings, tally, control, test, lane)
@@ -102,6 +102,11 @@ def _score_window(findings: Findings, tally: Tally, stage: Record, test: Record,
             _score_totals(findings, test, units, share * units, stratum)
         total += group.treated_score if group.size else 0.0
     return total
+
+
+@inner
+def _has_cubes(test: Record) -> bool:
+    return bool(test.is_whole and test.tested_side > 0)
 
 
 @inner
@@ -124,17 +129,19 @@ def _cautious_share(findings: Findings, tally: Tally, control: int, test: Record
 def _score_totals(findings: Findings, test: Record, units: float, treated_units: float, stratum: int) -> None:
     first, second, group = findings.moments[0], findings.moments[1], findings.scores.groups[stratum]
     set_levels(group, first[X], units - treated_units, second[X], treated_units)
-    mean, squares, cubes = (first[X] + second[X]) / units, first[XX] + second[XX], first[XXX] + second[XXX]
-    # Tracks have seven digits.
-    spread, side = max(squares - units * mean * mean, 1e-6 * squares), test.tested_side
+    total, squares, side = first[X] + second[X], first[XX] + second[XX], test.tested_side
+    mean = total / units
+    spread = max(squares - total * mean, 1e-6 * squares)  # tracks have seven digits
     if spread > 0:
-        skew = side * (cubes - mean * (3 * squares - 2 * units * mean * mean)) / spread
-        put_two_bins(findings.scores, stratum, units, spread / units, skew, 0.0, True)
+        skew = 1 - 2 * mean if test.is_binary else min(spread / abs(total), math.sqrt(spread))
+        put_two_bins(findings.scores, stratum, units, spread / units, side * skew, 0.0, True)
         if not test.is_binary:
-            # A count is at most its mean below it. A sum may hold refunds of any size.
-            above, below = (side * skew + mean) * spread, mean * min(spread, units * mean * mean)
-            tail = above if side * dangerous_sign(group) > 0 else below
-            bound_tail(group, tail if test.is_whole else math.inf, spread)
+            tail = math.inf  # a sum may hold refunds of any size
+            if test.is_whole and side * dangerous_sign(group) < 0:
+                tail = mean * min(spread, total * mean)  # a count is at most its mean below it
+            elif _has_cubes(test):
+                tail = first[XXX] + second[XXX] - mean * (2 * squares - total * mean)
+            bound_tail(group, tail, spread)
         group.treated_score = side * (second[X] - treated_units * mean)
 
 

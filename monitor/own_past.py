@@ -5,9 +5,9 @@ Time is not randomised, so this is a heuristic with a high bar, and it only ever
 
 import math
 
-from monitor.compiled import Record, inner
-from monitor.findings import Findings
-from monitor.lanes import LANES
+from monitor.compiled import Array, Record, inner
+from monitor.findings import JOINED, POOLED_ROWS, UNITS, Findings
+from monitor.lanes import LANES, at_most, load, store
 from monitor.quantities import SECOND
 from monitor.tally import XX, YY, Tally, X, Y
 from monitor.window_budget import age_of
@@ -16,7 +16,7 @@ from monitor.windows import first_row
 DEGRADED_Z = 5.0
 _SHORTEST = 60  # seconds; below that, a scheduled job looks like an outage
 _ENOUGH_NEWCOMERS = 30
-_JOINED = 0  # the row that counts units
+_CONTROL, _TREATED, _BOTH = range(3)
 
 
 @inner
@@ -24,16 +24,19 @@ def weigh_own_past(findings: Findings, tally: Tally, index: int, test: Record, f
     tables, stage, starts = findings.tables, findings.tables.stages[index], tally.window_starts[0]
     # Events that trail their exposures rise from nothing as a stage begins.
     earliest, found.past_z = tally.opened[index] + 2 * tables.rules[0].lateness // SECOND, 0.0
-    for lane in range(LANES if tally.opened[index] and test.trend >= 0 else 0):
+    if not tally.opened[index] or test.trend < 0 or tally.clock[0] < earliest:
+        return
+    _pool(findings, tally, stage, test)
+    for lane in range(LANES):
         if starts[lane] < earliest or age_of(tally, lane) < _SHORTEST:
             continue
         for longer in range(LANES):
             if age_of(tally, longer) < 2 * age_of(tally, lane):
                 continue
-            z, ratio = _compare(findings, tally, index, test, lane, longer, 1 | 1 << test.arm)
+            z, ratio = _compare(findings, tally, index, test, lane, longer, _BOTH)
             if z > found.past_z:
                 # An arm that degrades alone is for the comparison of arms to find.
-                for arms in (1, 1 << test.arm):
+                for arms in (_CONTROL, _TREATED):
                     own_ratio = _compare(findings, tally, index, test, lane, longer, arms)[1]
                     if own_ratio < math.sqrt(1 + tables.experiments[stage.experiment].degradation):
                         z = 0.0
@@ -42,13 +45,22 @@ def weigh_own_past(findings: Findings, tally: Tally, index: int, test: Record, f
 
 
 @inner
-def _pool(findings: Findings, tally: Tally, stage: Record, arms: int, row: int, lane: int) -> float:
-    """One of the window sums, over all strata of the arms whose bits are set."""
-    total = 0.0
-    for cell in range(stage.first_cell, stage.first_cell + stage.strata * stage.arms):
-        if arms >> findings.tables.cells[cell].arm & 1:
-            total += tally.windows[first_row(findings.tables, tally, cell) + row, lane]
-    return total
+def _pool(findings: Findings, tally: Tally, stage: Record, test: Record) -> None:
+    """Add up the window sums over the strata, for each arm and for both."""
+    is_ratio = findings.tables.readings[test.plain].pair >= 0
+    for row in range(POOLED_ROWS):
+        store(findings.pooled[_CONTROL], row, at_most(1, 0))
+        store(findings.pooled[_TREATED], row, at_most(1, 0))
+    for control in range(stage.first_cell, stage.first_cell + stage.strata * stage.arms, stage.arms):
+        for arms in (_CONTROL, _TREATED):
+            cell, pooled = control + arms * test.arm, findings.pooled[arms]
+            first = first_row(findings.tables, tally, cell)
+            store(pooled, UNITS, load(pooled, UNITS) + tally.detail_units[cell])
+            store(pooled, JOINED, load(pooled, JOINED) + load(tally.windows, first))
+            for row in range(YY + 1 if is_ratio else XX + 1):
+                store(pooled, row, load(pooled, row) + load(tally.windows, first + test.trend + row))
+    for row in range(POOLED_ROWS):
+        store(findings.pooled[_BOTH], row, load(findings.pooled[_CONTROL], row) + load(findings.pooled[_TREATED], row))
 
 
 @inner
@@ -56,16 +68,11 @@ def _compare(
     findings: Findings, tally: Tally, index: int, test: Record, lane: int, longer: int, arms: int
 ) -> tuple[float, float]:
     """A window against the rest of a longer one: a z for the plan's `degradation`, and how many times worse."""
-    tables, stage, side = findings.tables, findings.tables.stages[index], test.tested_side
-    reading, factor = tables.readings[test.plain], 1 + tables.experiments[stage.experiment].degradation
-    recent = _pool(findings, tally, stage, arms, test.trend + X, lane)
-    past = _pool(findings, tally, stage, arms, test.trend + X, longer) - recent
-    clump = _pool(findings, tally, stage, arms, test.trend + XX, lane if side > 0 else longer)
-    clump /= recent if side > 0 else recent + past  # what a typical event's unit adds up to
-
+    tables, sums, side = findings.tables, findings.pooled[arms], test.tested_side
+    reading, factor = tables.readings[test.plain], 1 + tables.experiments[tables.stages[index].experiment].degradation
+    recent, past, clump = sums[X, lane], sums[X, longer] - sums[X, lane], 0.0
     if reading.pair >= 0:
-        base = _pool(findings, tally, stage, arms, test.trend + Y, lane)
-        past_base = _pool(findings, tally, stage, arms, test.trend + Y, longer) - base
+        base, past_base = sums[Y, lane], sums[Y, longer] - sums[Y, lane]
         if not (base > 0 and past_base > 0):
             return 0.0, math.nan
         if reading.values >= 0:
@@ -73,19 +80,21 @@ def _compare(
             base, past_base, factor = max(base - recent, 1.0), max(past_base - past, 1.0), factor * factor
         scale = base / past_base
         # A few heavy users in the denominator make it as uncertain as they do the numerator.
-        heavy = _pool(findings, tally, stage, arms, test.trend + YY, longer if side > 0 else lane)
-        clump += (recent + past) / (base + past_base) * heavy / (base + past_base if side > 0 else base)
+        heavy = sums[YY, longer] / (base + past_base) if side > 0 else sums[YY, lane] / base
+        clump = (recent + past) / (base + past_base) * heavy
     else:
-        scale = _traffic_ratio(findings, tally, index, lane, longer, arms, side)
+        scale = _traffic_ratio(sums, tally, index, lane, longer, side)
     if not (min(recent, past) >= 0 and recent + past > 0 and scale > 0):
         return 0.0, math.nan
+    ratio = recent / (scale * past) if side > 0 else scale * past / recent
+    if ratio <= factor:
+        return 0.0, ratio
+    clump += sums[XX, lane] / recent if side > 0 else sums[XX, longer] / (recent + past)  # a typical event's unit
     tolerated = scale * (factor if side > 0 else 1 / factor)
-    share = tolerated / (1 + tolerated)
+    expected = (recent + past) * tolerated / (1 + tolerated)
     # By the likelihood ratio, since a normal approximation makes an outage of one rare event.
-    deviance = _log_ratio(recent, share * (recent + past)) + _log_ratio(past, (1 - share) * (recent + past))
-    z = math.copysign(math.sqrt(2 * max(0.0, deviance) / clump), side * (recent - share * (recent + past)))
-    ratio = recent / (scale * past)
-    return z, ratio if side > 0 else 1 / ratio
+    deviance = _log_ratio(recent, expected) + _log_ratio(past, recent + past - expected)
+    return math.sqrt(2 * max(0.0, deviance) / clump), ratio
 
 
 @inner
@@ -94,20 +103,13 @@ def _log_ratio(seen: float, expected: float) -> float:
 
 
 @inner
-def _traffic_ratio(
-    findings: Findings, tally: Tally, index: int, lane: int, longer: int, arms: int, side: float
-) -> float:
+def _traffic_ratio(sums: Array, tally: Tally, index: int, lane: int, longer: int, side: float) -> float:
     """Recent traffic over past traffic: by time, newcomers or enrolled units, whichever explains the most."""
-    stage, starts = findings.tables.stages[index], tally.window_starts[0]
-    joined = _pool(findings, tally, stage, arms, _JOINED, lane)
-    past_joined, units = _pool(findings, tally, stage, arms, _JOINED, longer) - joined, 0.0
+    starts, joined, units = tally.window_starts[0], sums[JOINED, lane], sums[UNITS, lane]
+    past_joined = sums[JOINED, longer] - joined
     if past_joined < _ENOUGH_NEWCOMERS:
         return math.nan
-    for cell in range(stage.first_cell, stage.first_cell + stage.strata * stage.arms):
-        units += tally.detail_units[cell] * (arms >> findings.tables.cells[cell].arm & 1)
-    by_time = age_of(tally, lane) / (starts[lane] - starts[longer])
-    by_stage_time = age_of(tally, lane) / (starts[lane] - max(starts[longer], tally.opened[index]))
-    by_units = by_stage_time * (units - joined / 2) / (units - joined - past_joined / 2)
-    if side > 0:
-        return float(max(by_units, joined / past_joined))
-    return float(min(by_time, joined / past_joined))
+    if side < 0:
+        return float(min(age_of(tally, lane) / (starts[lane] - starts[longer]), joined / past_joined))
+    by_time = age_of(tally, lane) / (starts[lane] - max(starts[longer], tally.opened[index]))
+    return float(max(by_time * (units - joined / 2) / (units - joined - past_joined / 2), joined / past_joined))

@@ -6,7 +6,7 @@ import numpy as np
 
 from monitor.compiled import Array, Record, inner
 from monitor.findings import Findings, has_lasted
-from monitor.lanes import LANES
+from monitor.lanes import LANES, any_positive, at_most, load
 from monitor.scores import log_add
 from monitor.tables import RETURNING, SETTLING, Tables
 from monitor.tally import Tally
@@ -112,19 +112,31 @@ def _deficit(tables: Tables, tally: Tally, stage: Record, arm: int, lane: int) -
     weight = total = count = 0.0
     for cell in range(stage.first_cell, stage.first_cell + stage.arms):
         joined = tally.windows[tables.cells[cell].first_window_row, lane] if lane >= 0 else tally.detail_units[cell]
-        weight, total = weight + tables.cells[cell].weight, total + joined * (tables.cells[cell].weight > 0)
+        weight, total = weight + tables.cells[cell].weight, total + joined * int(tables.cells[cell].weight > 0)
         count = joined if cell == stage.first_cell + arm else count
     share = tables.cells[stage.first_cell + arm].weight / weight
     return (total * share - count, -_surplus_z(count, total, share)) if 0 < share < 1 else (0.0, 0.0)
 
 
 @inner
+def _is_any_suspect(tables: Tables, tally: Tally, stage: Record) -> bool:
+    """A z-test of all the windows at once."""
+    weight, total, is_suspect = 0.0, at_most(1, 0), False
+    for cell in range(stage.first_cell, stage.first_cell + stage.arms):
+        weight += tables.cells[cell].weight
+        total += load(tally.windows, first_row(tables, tally, cell)) * int(tables.cells[cell].weight > 0)
+    for cell in range(stage.first_cell, stage.first_cell + stage.arms):
+        share = tables.cells[cell].weight / weight
+        gap = load(tally.windows, tables.cells[cell].first_window_row) - total * share
+        is_suspect |= share > 0 and any_positive(gap * gap - _PLAUSIBLE_Z**2 * share * (1 - share) * total)
+    return is_suspect
+
+
+@inner
 def weigh_recent_shares(findings: Findings, tally: Tally, index: int) -> None:
     tables, found = findings.tables, findings.stages[index]
     stage, evidence = tables.stages[index], -math.inf
-    for cell in range(stage.first_cell, stage.first_cell + stage.arms):
-        first_row(tables, tally, cell)
-    for lane in range(LANES):
+    for lane in range(LANES if _is_any_suspect(tables, tally, stage) else 0):
         if not 0 < tally.opened[index] < tally.window_starts[0, lane]:
             continue
         is_suspect = False

@@ -21,7 +21,7 @@ SUBJECT = record_type("key experiment selector")
 SELECTOR = record_type("first_step end_step first_update end_update")
 MEASURE = record_type("kind window track first_term end_term values", "ceiling q")
 TERM = record_type("measure", "weight")
-# `rows` is how many rows of window sums it takes: 1 if binary, 3 for a total, 9 for a ratio.
+# `rows` is how many rows of window sums it takes: 1 if binary, 2 or 3 for a total, 9 for a ratio.
 SERIES = record_type("x y rows")
 EXPERIMENT = record_type(
     "first_stage stages slots first_pair end_pair first_series end_series window_rows",

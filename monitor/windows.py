@@ -97,8 +97,9 @@ def add_unit(state: State, unit: Record, index: int, rows: Array, row: int, sign
     x = _unit_totals(state, unit, series.x)
     signed = sign * x
     _add(rows, row + X, signed)
-    if series.rows > XXX:
+    if series.rows > XX:
         _add(rows, row + XX, signed * x)
+    if series.rows > XXX:
         _add(rows, row + XXX, signed * x * x)
     if series.rows == MOMENTS:
         y = _unit_totals(state, unit, series.y)
