@@ -88,8 +88,9 @@ def _prefetch(_: Any, array: Any, offset: Any) -> Any:
         word = cgutils.int32_t
         shape = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
         hint = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
-        for_reading, all_levels, data_cache = word(0), word(3), word(1)
-        builder.call(hint, [address, for_reading, all_levels, data_cache])
+        # The second-level cache can wait for more lines at once than the first.
+        for_reading, second_level, data_cache = word(0), word(2), word(1)
+        builder.call(hint, [address, for_reading, second_level, data_cache])
 
     return types.void(array, types.int64), generate
 

@@ -19,7 +19,7 @@ from monitor.state import State, empty_state, make_due, needs_tidying
 from monitor.tally import Tally
 from monitor.windows import set_clock, track_event
 
-_LOOKAHEAD = 3  # rows; any further and they push each other out of the first cache
+_LOOKAHEAD = 3  # rows
 
 
 class Fold:
