@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint services services-stop bench bench-latency calibrate lock
+.PHONY: demo test lint services services-stop bench bench-latency bench-look calibrate lock
 
 demo: $(READY)
 	@$(BIN)/rampguard demo
@@ -26,6 +26,9 @@ bench: $(READY)
 
 bench-latency: $(READY)
 	$(BIN)/python -m benchmarks.latency $(ARGS)
+
+bench-look: $(READY)
+	$(BIN)/python -m benchmarks.look
 
 calibrate: $(READY)
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m calibration.run $(ARGS)

@@ -80,7 +80,7 @@ def within(factor: float, other: str, column: str = ABORT) -> Target:
 _NO_FALSE_ALARMS = (at_most(ALPHA, ABORT), at_most(SRM_ALPHA, MISMATCH))
 _NEAR_ORACLE, _BEATS_ROLLOUTS = within(2.2, ORACLE), within(1 / 3, "Safe Rollouts")
 
-_SHOP_METRICS = """{
+SHOP_METRICS = """{
   conversion: {kind: conversion, event: purchase}, orders: {kind: count, event: purchase},
   revenue: {kind: sum, event: purchase}, capped: {kind: sum, event: purchase, cap: auto},
   crashes: {kind: conversion, event: crash, better: lower},
@@ -121,7 +121,7 @@ def _null_trials(scale: float, retail: Path | None) -> Iterator[Null]:
     for percent in _SPLITS:
         draw = partial(traffic.regulars, factors=np.ones(units // 10))
         yield Null(f"Visits with history, {percent}%", draw, VISITS, one_guardrail(percent))
-    yield Null("Whole plan", partial(traffic.shop, count=units // 20), _SHOP_METRICS, _whole_plan())
+    yield Null("Whole plan", partial(traffic.shop, count=units // 20), SHOP_METRICS, _whole_plan())
 
 
 def _harm_rows() -> Iterator[Row]:

@@ -14,7 +14,7 @@ from streams.csv_events import CsvError, CsvEvents
 from streams.events import Decoded, EventType, decode_clean_lines, decode_json
 from streams.selection import Selection
 
-_BYTES_PER_BATCH = 1 << 18  # small enough to stay in the processor's cache
+_BYTES_PER_BATCH = 1 << 17  # so that a batch and its objects stay in the second-level cache
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 
