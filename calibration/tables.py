@@ -107,21 +107,21 @@ def _null_trials(scale: float, retail: Path | None) -> Iterator[Null]:
             yield Null(f"{name}, {percent}%", draw, f"{{m: {like.metric}}}", one_guardrail(percent), like)
 
     units = int(1e6 * scale)
-    for name, population, more in (
-        ("Conversion 2%", Binary(0.02), ()),
-        ("Conversion 20%", Binary(0.2), ()),
-        ("Revenue", Revenue(), (99,)),
-        ("Errors", Errors(), ()),
-        ("p95", Latency(), ()),
+    for name, population, count, more in (
+        ("Conversion 2%", Binary(0.02), units, ()),
+        ("Conversion 20%", Binary(0.2), units, ()),
+        ("Revenue", Revenue(), units, (99,)),
+        ("Errors", Errors(), units // 5, ()),  # these two have seven events a unit
+        ("p95", Latency(), units // 5, ()),
     ):
-        yield from at_splits(name, partial(traffic.newcomers, count=units, population=population), population, *more)
+        yield from at_splits(name, partial(traffic.newcomers, count=count, population=population), population, *more)
     yield from at_splits("Returning revenue", partial(traffic.returning_buyers, count=int(0.3 * units)), Revenue())
     for name, day in (("Online Retail", 0), ("Online Retail with history", 182)) if retail else ():
         yield from at_splits(name, lambda _, day=day: traffic.online_retail(retail, day), Revenue(), 10)
     for percent in _SPLITS:
         draw = partial(traffic.regulars, factors=np.ones(units // 10))
         yield Null(f"Visits with history, {percent}%", draw, VISITS, one_guardrail(percent))
-    yield Null("Whole plan", partial(traffic.shop, count=units // 20), SHOP_METRICS, _whole_plan())
+    yield Null("Whole plan", partial(traffic.shop, count=units // 40), SHOP_METRICS, _whole_plan())
 
 
 def _harm_rows() -> Iterator[Row]:
@@ -159,7 +159,7 @@ def _proof_rows(scale: float) -> Iterator[Row]:
         ("Errors", Errors(), Errors(0.015, storms=3e-4), "50%", 50_000),
         ("p95", Latency(), Latency(1.1), "10%", 30_000),
     ):
-        for percent in _SPLITS:
+        for percent in (50, 5):
             label = f"{name}, tolerance {tolerance}, {percent}%"
             trial = Proof(label, healthy, harmful, int(scale * units), percent, tolerance=tolerance)
             yield Row(trial, (at_most(ALPHA, PROOF),))

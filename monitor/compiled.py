@@ -72,7 +72,7 @@ def aligned_zeros(shape: tuple[int, ...], kind: DTypeLike) -> Array:
 
 def next_capacity(needed: int, bytes_each: int) -> int:
     """Generous while that is cheap, since pages that are never written cost nothing and copying does."""
-    return max(2 * needed, min(16 * needed, (1 << 30) // bytes_each))
+    return max(2 * needed, min(64 * needed, (1 << 30) // bytes_each))
 
 
 def record_type(integers: str, floats: str = "") -> np.dtype[np.void]:

@@ -19,7 +19,7 @@ from monitor.state import State, empty_state, make_due, needs_tidying
 from monitor.tally import Tally
 from monitor.windows import set_clock, track_event
 
-_LOOKAHEAD = 3  # rows
+_LOOKAHEAD = 5  # rows
 
 
 class Fold:
@@ -134,9 +134,9 @@ def _prefetch_ahead(store: units.Units, subjects: Array, rows: Array, position: 
     prefetch(store.table, place * store.table.itemsize + CACHE_LINE)
     row = rows[position + _LOOKAHEAD]
     unit = store.table[find(store.table, row.unit)]
-    # An exposure reads all of a unit's enrolments, but writes only the totals of one more.
-    is_exposure = subjects[find(subjects, row.subject)].experiment >= 0
-    first, count = (unit.block + unit.enrolments, 1) if is_exposure else (unit.block, unit.enrolments)
+    # An exposure reads all of a unit's enrolments, but only the totals of one more, unless its block must move.
+    is_adding = subjects[find(subjects, row.subject)].experiment >= 0 and not units.is_full(unit)
+    first, count = (unit.block + unit.enrolments, 1) if is_adding else (unit.block, unit.enrolments)
     _prefetch_rows(store.enrolments, unit.block, unit.enrolments + 1)
     _prefetch_rows(store.totals, first, count)
     _prefetch_rows(store.priors, first, count)

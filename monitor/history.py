@@ -23,7 +23,7 @@ from monitor.weighing import EVERYTHING, TESTS, WINDOWS, weigh_stages
 # A stage is judged again once its units or its events have grown by 2%, or by more while all its evidence is
 # far from any bar. Its windows hold a small part of them, so they are judged at even steps.
 LOOK_GROWTH, _QUIET_LOOK_GROWTH = 0.02, 0.08
-_WINDOW_STEP = 256
+_UNITS_PER_WINDOW_LOOK, _EVENTS_PER_WINDOW_LOOK = 256, 1024
 _LOOKS_PER_CHECK = 4
 _SCHEDULE = record_type("units_due events_due looks is_held needs_attention")
 _MIN_UNITS_TO_DOUBT_CLOCKS = 100
@@ -148,8 +148,8 @@ def _fold_until_notable(state: State, findings: Findings, schedule: Array, depth
                 plan.units_due = pace.units + max(1, int(growth * pace.units))
                 plan.events_due = pace.events + max(1, int(growth * pace.events))
                 plan.looks = 0 if found.is_quiet else plan.looks + 1
-            pace.units_due = min(plan.units_due, pace.units + _WINDOW_STEP)
-            pace.events_due, pace.due = min(plan.events_due, pace.events + _WINDOW_STEP), 0
+            pace.units_due = min(plan.units_due, pace.units + _UNITS_PER_WINDOW_LOOK)
+            pace.events_due, pace.due = min(plan.events_due, pace.events + _EVENTS_PER_WINDOW_LOOK), 0
             plan.needs_attention = found.signature != found.decided or (plan.is_held and depths[index] == EVERYTHING)
             is_notable |= plan.needs_attention != 0
         signals.due_stages = 0

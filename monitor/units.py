@@ -166,11 +166,16 @@ def ensure_tracks(units: Units, unit: Record) -> None:
         units.usage[0].tracks += units.usage[0].tracks_per_unit
 
 
+@inlined
+def is_full(unit: Record) -> bool:
+    return bool(unit.enrolments & (unit.enrolments - 1) == 0)
+
+
 @inner
 def add_enrolment(units: Units, unit: Record) -> int:
     """Room for one more enrolment, with zero totals."""
     count = unit.enrolments
-    if count & (count - 1) == 0:
+    if is_full(unit):
         _double_block(units, unit)
     unit.enrolments += 1
     index: int = unit.block + count

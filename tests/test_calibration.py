@@ -14,7 +14,7 @@ from calibration.trials import ABORT, PROOF, Proof
 from tests.test_real_data import DATA
 
 RETAIL = DATA / "online_retail.csv.gz"
-ROWS = {row.trial.name: row for table in tables(scale=0.02, retail=RETAIL) for row in table.rows}
+ROWS = {row.trial.name: row for table in tables(scale=0.05, retail=RETAIL) for row in table.rows}
 
 
 @pytest.mark.parametrize(
