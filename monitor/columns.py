@@ -15,7 +15,9 @@ class Columns:
     ) -> None:
         guarded = [catalogue.recipes[name] for name in guardrails]
         tested = [catalogue.recipes[name].tested for name in guardrails + invariants]
-        self.readings = list(dict.fromkeys([*(catalogue.recipes[name].plain for name in followed), *tested]))
+        denominators = [Series(each.tested.y) for each in guarded if each.tested.y]
+        plain = [catalogue.recipes[name].plain for name in followed]
+        self.readings = list(dict.fromkeys([*plain, *tested, *denominators]))
         measures = {measure for each in self.readings for measure in each.measures()}
         self.measures = sorted(measures, key=catalogue.measures.__getitem__)
         self.tails = [measure for measure in self.measures if measure.kind == TAIL]

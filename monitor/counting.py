@@ -4,8 +4,9 @@ from monitor.buckets import bucket_of, place_on_axis
 from monitor.compiled import Array, Record, inlined, inner, kernel, unsigned
 from monitor.measures import TAIL, WEIGHTED
 from monitor.quantiles import add_value
+from monitor.quantities import SECOND
 from monitor.state import State
-from monitor.tally import add_pair, central_sums, move_total
+from monitor.tally import TIME_ORIGIN, add_pair, central_sums, move_total
 from monitor.units import EXCLUDED
 from monitor.windows import amount_of, count_in_windows
 
@@ -124,6 +125,9 @@ def count_enrolment(state: State, unit: Record, index: int, sign: int) -> None:
     tally.units[enrolment.cell] += sign
     tally.detail_units[enrolment.cell] += sign
     tally.contaminated[enrolment.cell] += sign * enrolment.contaminated
+    seconds = (enrolment.since - TIME_ORIGIN) / SECOND
+    tally.times[enrolment.cell, 0] += sign * seconds
+    tally.times[enrolment.cell, 1] += sign * seconds * seconds
     experiment = state.tables.experiments[state.tables.cells[enrolment.cell].experiment]
     if unit.first_track >= 0:
         for slot in range(experiment.slots):

@@ -12,8 +12,7 @@ from monitor.evidence import Evidence
 from monitor.plan import Action, Experiment
 from monitor.quantities import ALWAYS, SECOND, iso, micros
 from monitor.reasons import Reason
-from monitor.tables import GUARDRAIL, UNCONTROLLED
-from monitor.weighing import GROSS_HARM
+from monitor.tables import GROSS_HARM, GUARDRAIL, UNCONTROLLED
 
 SHORTEST_HOLD = 300 * SECOND  # so that evidence in a window that has just closed does not lift it
 

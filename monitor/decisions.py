@@ -22,6 +22,8 @@ Cause = Literal[
     "degraded",
     "outlier",
     "excluded",
+    "silent",
+    "denominator",
 ]
 ExperimentState = Literal["waiting", "running", "held", "aborted", "completed"]
 Concern = tuple[Cause, str | None, str | None]  # cause, variant, metric

@@ -5,10 +5,11 @@ from monitor.counting import count_enrolment, count_slot, count_value, values_ro
 from monitor.keys import find, mix
 from monitor.measures import TAIL, WEIGHTED
 from monitor.quantiles import has_value, value_bucket
-from monitor.quantities import NEVER
+from monitor.quantities import NEVER, SECOND
+from monitor.rows import FLAG_AGE_SHIFT
 from monitor.state import State, make_due
 from monitor.tables import NEW, RETURNING, SETTLING
-from monitor.units import EXCLUDED, add_enrolment, admit
+from monitor.units import EXCLUDED, FRESH, STALE, UNDATED, add_enrolment, admit
 from monitor.windows import amount_of, history_of
 
 _UNITS_TO_OPEN = 5  # so that one wrong clock in a file does not date the stage
@@ -53,6 +54,9 @@ def fold_exposure(state: State, row: Record, experiment: int) -> None:
     if is_first:
         enrolment = state.units.enrolments[index]
         enrolment.since, enrolment.cell, enrolment.segments = row.ts, first_cell + arm, int(row.value)
+        flag_age = int(row.value) >> FLAG_AGE_SHIFT
+        is_stale = stage > first_stage and row.ts - (flag_age - 1) * SECOND < tables.stages[stage].start
+        enrolment.flag = UNDATED if not flag_age else STALE if is_stale else FRESH
         if unit.first_track >= 0 and unit.burst != EXCLUDED:
             _take_past(state, unit, index, old_since, old_cell)
     count_enrolment(state, unit, index, 1)
@@ -167,7 +171,10 @@ def _stratified_cell(state: State, index: int, earliest: int) -> int:
     enrolment = state.units.enrolments[index]
     cell = state.tables.cells[enrolment.cell]
     stage = state.tables.stages[cell.stage]
-    stratum = SETTLING if enrolment.since < stage.settled else NEW if index == earliest else RETURNING
+    is_settling = enrolment.since < stage.settled if enrolment.flag == UNDATED else enrolment.flag == STALE
+    stratum = (SETTLING if is_settling or enrolment.since >= stage.closing else NEW) + RETURNING * int(
+        index != earliest
+    )
     return int(stage.first_cell + stratum * stage.arms + cell.arm)
 
 

@@ -33,7 +33,8 @@ class Tested:
     role: int
     variant: str
     metric: str
-    is_quantile: bool
+    kind: str
+    silent_event: str | None
     harm: Found
     late_harm: Found
     check: Found
@@ -79,6 +80,10 @@ def gather(
         by_arm = zip(shape.arms, counts[stage.cells[stratum]].tolist(), strict=True)
         return {arm: count for arm, count in by_arm if arm in shape.split}
 
+    def silent_event(test: int) -> str | None:
+        selector = findings.checks["silent_feed"][test]
+        return layout.catalogue.selectors[selector].event if selector >= 0 else None
+
     return Evidence(
         stage=stage.number,
         arms=shape.arms,
@@ -89,7 +94,8 @@ def gather(
             Tested(
                 each.number,
                 *test,
-                bool(layout.plan.metrics[test.metric].q),
+                layout.plan.metrics[test.metric].kind,
+                silent_event(number),
                 *(_named(table, number) for table in tables),
             )
             for each in begun

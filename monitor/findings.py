@@ -20,7 +20,7 @@ HARM = record_type(
     "log_evidence log_steady log_typical control treated worse_by typical_worse_by plain_ratio",
 )
 CHECK = record_type(
-    "outlier_unit outlier_arm past_since",
+    "outlier_unit outlier_arm past_since is_unheard silent_feed silent_since longest_lull longest_wait",
     "log_limit log_control_within level log_twyman improved_ratio log_imbalance prior_ratio "
     "outlier_total outlier_share past_z past_ratio",
 )
@@ -61,7 +61,13 @@ def empty_findings(layout: Layout) -> Findings:
         for name in table.dtype.names or ():
             if name.startswith("log_"):
                 table[name] = -np.inf
-    scratch = (empty_scores(), np.zeros((2, MOMENTS)), np.zeros((2, cells), np.int64), np.zeros((3, POOLED_ROWS, LANES)))
+    checks["silent_feed"] = -1
+    scratch = (
+        empty_scores(),
+        np.zeros((2, MOMENTS)),
+        np.zeros((2, cells), np.int64),
+        np.zeros((3, POOLED_ROWS, LANES)),
+    )
     look, earlier_units = np.zeros(1, LOOK), np.zeros(cells, np.int64)
     return Findings(layout.tables, look, earlier_units, harms[0], harms[1], checks, stages, *scratch)
 

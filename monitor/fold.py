@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from monitor import recent, units
-from monitor.compiled import CACHE_LINE, Array, Record, inlined, kernel, prefetch, unsigned
+from monitor.compiled import CACHE_LINE, Array, Record, inlined, inner, kernel, prefetch, unsigned
 from monitor.counting import count_event, count_everyone
 from monitor.enrolling import add_to_prior, fold_exposure
+from monitor.feeds import note_delay, note_event, note_exposure
 from monitor.keys import find
 from monitor.layout import Layout
 from monitor.quantities import NEVER, SECOND, micros
@@ -39,7 +40,7 @@ class Fold:
         position = 0
         while position < len(rows):
             self.tidy()
-            position = fold_rows(self.state, rows, position)
+            position = _fold_rows_for_python(self.state, rows, position)
         self.tidy()
         self.mark_arrival(arrived)
 
@@ -57,7 +58,7 @@ class Fold:
         """Rebuild the statistics from the units' totals."""
         tally = self.tally
         counts = (tally.units, tally.detail_units, tally.contaminated, tally.excluded)
-        for each in (*counts, tally.sums, tally.pairs, tally.bins, tally.windows):
+        for each in (*counts, tally.times, tally.sums, tally.pairs, tally.bins, tally.windows):
             each.view(np.uint8).fill(0)
         count_everyone(self.state)
         self.state.signals["sums_spoiled"] = 0
@@ -96,6 +97,12 @@ def is_wanted(layout: Layout, rows: Array) -> Array:
 
 
 @kernel
+def _fold_rows_for_python(state: State, rows: Array, position: int) -> int:
+    """Apart from `fold_rows`, so that a replay does not compile it twice."""
+    return fold_rows(state, rows, position)
+
+
+@inner
 def fold_rows(state: State, rows: Array, position: int) -> int:
     """Fold from `position` until the rows end, memory must grow, or a look is due. Returns how far."""
     signals, subjects = state.signals[0], state.tables.subjects
@@ -110,9 +117,10 @@ def fold_rows(state: State, rows: Array, position: int) -> int:
         _prefetch_ahead(state.units, subjects, rows, position)
         subject = subjects[find(subjects, row.subject)]
         if subject.experiment >= 0:
+            note_exposure(state.tally)
             fold_exposure(state, row, subject.experiment)
         elif subject.selector >= 0:
-            _fold_event(state, row, state.tables.selectors[subject.selector])
+            _fold_event(state, row, subject.selector)
         position += 1
     return position
 
@@ -144,8 +152,8 @@ def _prefetch_ahead(store: units.Units, subjects: Array, rows: Array, position: 
 
 
 @inlined
-def _fold_event(state: State, row: Record, selector: Record) -> None:
-    tables, store = state.tables, state.units
+def _fold_event(state: State, row: Record, feed: int) -> None:
+    tables, store, selector = state.tables, state.units, state.tables.selectors[feed]
     place = units.admit(store, row.unit)
     unit = store.table[place]
     latest_ts = unit.latest_ts
@@ -155,6 +163,9 @@ def _fold_event(state: State, row: Record, selector: Record) -> None:
     if unit.burst == units.EXCLUDED:
         return
     store.changed[place] = True
+    note_event(state.tally, feed)
+    if unit.enrolments:
+        note_delay(state.tally, feed, row.ts - store.enrolments[unit.block + unit.enrolments - 1].since)
     track_event(state, unit, selector, row.value)
 
     ts, value = row.ts, row.value

@@ -8,6 +8,7 @@ import numpy as np
 
 from monitor.decisions import Standing
 from monitor.evidence import Freshness
+from monitor.feeds import is_heard
 from monitor.layout import Layout, StageView
 from monitor.plan import Plan
 from monitor.proof import PROOF, fill_proofs
@@ -49,6 +50,11 @@ def _proofs_needed(plan: Plan, stage: StageView) -> list[tuple[int, int, float, 
     return rows
 
 
+def _unheard(layout: Layout, tally: Tally, stage: StageView) -> list[str]:
+    guarded = ((test, metric) for test, (role, _, metric) in stage.tests.items() if role == GUARDRAIL)
+    return list(dict.fromkeys(name for test, name in guarded if not is_heard(layout.tables, tally, stage.index, test)))
+
+
 def _gate(
     layout: Layout,
     tally: Tally,
@@ -86,7 +92,12 @@ def _gate(
     elif freshness.state != "current":
         verdict, reason = "waiting", f"The data is not current: {freshness.detail}."
     elif not has_every_arm:
-        verdict, reason = "waiting", f"Too few units have enrolled{' since the flag settled' * (len(stage.cells) > 1)}."
+        verdict, reason = (
+            "waiting",
+            f"Too few units have enrolled{' since the flag settled' * (stage.number > experiment.start_stage)}.",
+        )
+    elif unheard := _unheard(layout, tally, stage):
+        verdict, reason = "waiting", f"No unit has had an event that {', '.join(unheard)} needs."
     elif not proofs and experiment.gate == "proof":
         verdict, reason = "waiting", "No guardrail has a tolerance, so nothing can be proven; give one or `gate: soak`."
     elif unproven and experiment.gate == "proof":

@@ -2,14 +2,15 @@
 
 import math
 
+from monitor.ages import age_margin
 from monitor.capped import score_capped
-from monitor.compiled import Record, inner
+from monitor.compiled import Array, Record, inner
 from monitor.findings import ADJUSTED, CAPPED, PLAIN, Findings, has_lasted
 from monitor.moments import adjust_by_priors, score_ratio, score_totals
 from monitor.quantiles import quantile
 from monitor.sample_ratio import fits_share, planned_share, treated_share
 from monitor.scores import begin_group, log_add, settle_bets
-from monitor.tables import CAP_ABORTS, INVARIANT, NO_CAP
+from monitor.tables import CAP_ABORTS, NO_CAP
 from monitor.tally import Tally
 from monitor.window_budget import LOG_STAGE_SHARE
 
@@ -35,11 +36,19 @@ def _mix(found: Record, method: int, share: float, bets: tuple[float, float, flo
 
 
 @inner
+def _begin_stratum(findings: Findings, tally: Tally, units: Array, stage: Record, test: Record, stratum: int) -> None:
+    control, group = stage.first_cell + stratum * stage.arms, findings.scores.groups[stratum]
+    begin_group(group, treated_share(findings.tables, units, control, control + test.arm))
+    if group.share:
+        group.margin = age_margin(findings, tally, stage, test, control, math.inf)
+
+
+@inner
 def weigh_harm(findings: Findings, tally: Tally, stage: Record, test: Record, found: Record) -> None:
     tables, scores, reading = findings.tables, findings.scores, findings.tables.readings[test.tested]
     for stratum in range(stage.strata):
         control = stage.first_cell + stratum * stage.arms
-        begin_group(scores.groups[stratum], treated_share(tables, tally.units, control, control + test.arm))
+        _begin_stratum(findings, tally, tally.units, stage, test, stratum)
         if scores.groups[stratum].share and reading.pair < 0:
             score_totals(tally, control, reading.x, test, scores, stratum)
         elif scores.groups[stratum].share:
@@ -63,7 +72,7 @@ def weigh_harm(findings: Findings, tally: Tally, stage: Record, test: Record, fo
     if test.capping != NO_CAP:
         for stratum in range(stage.strata):
             control = stage.first_cell + stratum * stage.arms
-            begin_group(scores.groups[stratum], treated_share(tables, tally.detail_units, control, control + test.arm))
+            _begin_stratum(findings, tally, tally.detail_units, stage, test, stratum)
             if scores.groups[stratum].share:
                 score_capped(tables, tally, control, test, scores, stratum)
         bets = settle_bets(scores, stage.strata)
@@ -75,11 +84,10 @@ def weigh_harm(findings: Findings, tally: Tally, stage: Record, test: Record, fo
         found.log_evidence += LOG_STAGE_SHARE
         found.log_steady += LOG_STAGE_SHARE
 
-    bar = stage.check_bar if test.role == INVARIANT else stage.harm_bar
-    is_seen = max(found.log_evidence, found.log_typical) >= bar
+    is_seen = max(found.log_evidence, found.log_typical) >= test.bar
     if not has_lasted(findings, found, is_seen) and is_seen and _arrives_unevenly(findings, tally, stage, test):
         found.log_evidence = found.log_steady = found.log_typical = 0.0
-    found.is_established, found.is_steady = found.log_evidence >= bar, found.log_steady >= bar
+    found.is_established, found.is_steady = found.log_evidence >= test.bar, found.log_steady >= test.bar
     if reading.values >= 0 and is_seen:
         row = stage.first_values + stage.arms * reading.values
         found.control = quantile(tally.values[row], reading.q)

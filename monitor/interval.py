@@ -2,13 +2,14 @@
 
 import math
 
-from monitor.compiled import Array, inner, kernel, record_type
-from monitor.levels import Level, can_compare, gap_variance, log_beyond, positive_levels
+from monitor.compiled import Array, Record, inner, kernel, record_type
+from monitor.levels import Level, can_compare, gap_variance, level_of, log_beyond, positive_levels
+from monitor.sample_ratio import fits_share, planned_share
 from monitor.scores import BET_LOG_WEIGHTS, BET_SIZES
 from monitor.tables import STRATA, Tables
 from monitor.tally import Tally
 
-ESTIMATE = record_type("stage reading arm", "log_bar level control low high")  # the first four are given
+ESTIMATE = record_type("stage reading arm", "log_bar level lift low high")  # the first four are given
 _OUTWARD_STEPS = 12
 _HALVINGS = 12
 
@@ -18,13 +19,29 @@ def fill_estimates(tables: Tables, tally: Tally, estimates: Array) -> None:
     """`low` and `high` are lifts. What cannot be known yet is NaN."""
     for each in estimates:
         stage, reading, everyone = tables.stages[each.stage], tables.readings[each.reading], (1 << STRATA) - 1
-        control, treated, sign = positive_levels(tally, stage, reading, each.arm, everyone)
-        each.control, each.level, each.low, each.high = sign * control.mean, sign * treated.mean, math.nan, math.nan
-        if each.arm and can_compare(control, treated) and control.mean > 0:
+        each.level = level_of(tally, stage, reading, each.arm, everyone).mean
+        each.lift = each.low = each.high = math.nan
+        if not each.arm:
+            continue
+        strata = _alike_strata(tables, tally, stage, each.arm)
+        control, treated, sign = positive_levels(tally, stage, reading, each.arm, strata)
+        each.lift = sign * (treated.mean - control.mean) / control.mean
+        if can_compare(control, treated) and control.mean > 0:
             high, low = _end(control, treated, each.log_bar, 1.0), _end(control, treated, each.log_bar, -1.0)
             if not math.isnan(high):
                 low = low if low >= 0 else 0.0
                 each.low, each.high = (low - 1, high - 1) if sign > 0 else (1 - high, 1 - low)
+
+
+@inner
+def _alike_strata(tables: Tables, tally: Tally, stage: Record, arm: int) -> int:
+    """As bits: the new units, and the others that fit the split. Pooling the rest would fake a lift."""
+    strata = 1
+    for stratum in range(1, stage.strata):
+        control = stage.first_cell + stratum * stage.arms
+        units, share = tally.units[control] + tally.units[control + arm], planned_share(tables, control, control + arm)
+        strata |= int(fits_share(float(tally.units[control + arm]), float(units), share)) << stratum
+    return strata
 
 
 @inner

@@ -6,6 +6,7 @@ overstate a tolerated harm, so here the harm must be established *beyond* the to
 
 import math
 
+from monitor.ages import age_margin
 from monitor.compiled import Record, inner
 from monitor.findings import Findings, has_lasted
 from monitor.harm import worse_by
@@ -16,7 +17,7 @@ from monitor.sample_ratio import fits_share, planned_share, treated_share
 from monitor.scores import begin_group, bound_tail, dangerous_sign, put_two_bins, set_levels, settle_bets
 from monitor.tables import SETTLING
 from monitor.tally import MOMENTS, XX, XXX, XY, YY, Tally, X, Y
-from monitor.window_budget import enclosing_lane, in_flight_share, log_window_share
+from monitor.window_budget import age_of, enclosing_lane, in_flight_share, log_window_share
 from monitor.windows import first_row
 
 _SCREEN_Z = 3.0  # no window's bar can be passed from below this
@@ -35,18 +36,19 @@ def weigh_late_harm(findings: Findings, tally: Tally, index: int, test: Record, 
             continue
         margin = _tolerated_change(tally, stage, test, reading) + in_flight_share(findings, tally, lane)
         for group in findings.scores.groups[: stage.strata]:
-            group.treated_score -= margin * abs(group.expected) * (1 - group.share)
+            group.margin += margin
         evidence, steady, control, treated = settle_bets(findings.scores, stage.strata)
         share = log_window_share(tally, index, lane)
         found.log_steady = max(found.log_steady, steady + share)
         if evidence + share > found.log_evidence:
             found.log_evidence, found.since = evidence + share, tally.window_starts[0, lane]
             found.control, found.treated = control, treated
-    found.is_established = has_lasted(findings, found, found.log_evidence >= stage.harm_bar)
-    found.is_steady = found.log_steady >= stage.harm_bar
-    if found.is_established and reading.values >= 0:
-        _to_quantiles(tally, stage, reading, found)
+    found.is_established = has_lasted(findings, found, found.log_evidence >= test.bar)
+    found.is_steady = found.log_steady >= test.bar
     found.worse_by = worse_by(test.side, found.control, found.treated)
+    if found.is_established and reading.values >= 0:
+        estimate = _quantile_worse_by(tally, stage, reading, found)
+        found.worse_by = estimate if estimate > test.tolerance else test.tolerance + 1e-9  # as has been established
 
 
 @inner
@@ -85,6 +87,7 @@ def _score_window(findings: Findings, tally: Tally, stage: Record, test: Record,
         begin_group(group, treated_share(tables, tally.detail_units, control, control + test.arm))
         if not group.share:
             continue
+        group.margin = age_margin(findings, tally, stage, test, control, age_of(tally, lane))
         for arm in range(2):
             first = tables.cells[control + arm * test.arm].first_window_row + test.recent
             for moment in range(MOMENTS if is_ratio else XXX + 1 if _has_cubes(test) else XX + 1):
@@ -120,7 +123,7 @@ def _cautious_share(findings: Findings, tally: Tally, control: int, test: Record
     cautious, side = share, test.tested_side
     if not fits_share(joined, all_joined, share):
         cautious = side * max(side * cautious, side * joined / all_joined)
-    if tables.cells[control].stratum != SETTLING and not fits_share(share * units, units, planned):
+    if tables.cells[control].stratum < SETTLING and not fits_share(share * units, units, planned):
         cautious = side * max(side * cautious, side * planned)
     return float(cautious)
 
@@ -156,11 +159,10 @@ def _tolerated_change(tally: Tally, stage: Record, test: Record, reading: Record
 
 
 @inner
-def _to_quantiles(tally: Tally, stage: Record, reading: Record, found: Record) -> None:
-    """Turn two shares in the tail into quantiles, as if the treatment scaled every value."""
+def _quantile_worse_by(tally: Tally, stage: Record, reading: Record, found: Record) -> float:
+    """From two shares in the tail, as if the treatment scaled every value. It can only understate."""
     values = tally.values[stage.first_values + stage.arms * reading.values]
     control, treated = min(max(found.control, 1e-4), 1 - 1e-4), min(max(found.treated, 1e-4), 1 - 1e-4)
     if reading.q >= 0.5:
         control, treated = 1 - control, 1 - treated
-    found.control = quantile(values, reading.q)
-    found.treated = found.control * quantile(values, control) / quantile(values, treated)
+    return abs(quantile(values, control) / quantile(values, treated) - 1)

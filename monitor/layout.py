@@ -16,10 +16,25 @@ from monitor.catalogue import Catalogue
 from monitor.columns import Columns, Rows
 from monitor.compiled import Array
 from monitor.keys import find, key_of, table_size
-from monitor.measures import COUNT
+from monitor.measures import COUNT, SUM, Measure, Series
 from monitor.plan import Experiment, Guardrail, Plan
 from monitor.quantities import SECOND, micros
-from monitor.tables import CAP_ABORTS, CAP_HOLDS, GUARDRAIL, INVARIANT, NO_CAP, STRATA, UNCONTROLLED, Tables
+from monitor.tables import (
+    CAP_ABORTS,
+    CAP_HOLDS,
+    DENOMINATOR,
+    GROSS_HARM,
+    GUARDRAIL,
+    INVARIANT,
+    NO_CAP,
+    STRATA,
+    UNCONTROLLED,
+    Tables,
+)
+
+_LOST_DENOMINATOR = Guardrail.model_construct(tolerance=GROSS_HARM)
+_DENOMINATOR_ROW = 3
+_EARLIEST_CHANGE = 60 * SECOND  # by which a flag or a client's clock may be ahead of `at`
 
 
 class StageShape(msgspec.Struct, frozen=True):
@@ -86,6 +101,7 @@ class Layout:
             slots=slots,
             window_row_of=np.array([block.window_row_of for block in used], np.int16),
             followed=np.array(self._rows["followed"], np.int64).ravel(),
+            needs=np.array(self._rows["needs"], np.int64).ravel(),
             **catalogue.tables(),
             **{
                 table: np.array(self._rows[table], getattr(shapes, table[:-1].upper()))
@@ -123,8 +139,29 @@ class Layout:
             x, is_alone = recipe.tested.x, not recipe.tested.y
             windows = (columns.window_row_of[s] if s and name in guardrails else -1 for s in recipe[2:])
             kinds = (x.is_binary and is_alone, x.kind == COUNT)
-            return (reading[recipe.tested], reading[recipe.plain], capping, *kinds, *windows)
+            return (reading[recipe.tested], reading[recipe.plain], capping, *kinds, *windows, *timing(name))
 
+        def denominator_fields(name: str, y: Measure) -> tuple[int, ...]:
+            recipe = recipes[name]
+            # Among a ratio's window sums, the denominator's lie in the order of a lone total's.
+            recent = columns.window_row_of[recipe.recent] + _DENOMINATOR_ROW if recipe.recent else -1
+            return (
+                reading[Series(y)],
+                reading[Series(y)],
+                NO_CAP,
+                y.is_binary,
+                y.kind != SUM,
+                recent,
+                -1,
+                *timing(name),
+            )
+
+        def timing(name: str) -> tuple[int, int, int]:
+            series, first = catalogue.recipes[name].tested, len(rows["needs"])
+            rows["needs"] += [(catalogue.selectors.index(each),) for each in series.needed_selectors()]
+            return (series.x.longest_window + micros(self.plan.lateness)) // SECOND, first, len(rows["needs"])
+
+        recipes = {name: catalogue.recipes[name] for name in guardrails}
         return _Block(
             columns=columns,
             measure_names=[measure.name for measure in columns.measures],
@@ -134,31 +171,39 @@ class Layout:
             extents=(len(columns.measures), *ranges, columns.window_rows),
             plain={name: reading[catalogue.recipes[name].plain] for name in followed},
             test_fields={name: test_fields(name) for name in guardrails + invariants},
+            denominator_fields={
+                name: denominator_fields(name, r.tested.y) for name, r in recipes.items() if r.tested.y
+            },
         )
 
     def _add_stages(self, name: str, experiment: Experiment, block: "_Block") -> None:
         index, arms, rows = self.index_of[name], experiment.arms, self._rows
-        variants, bars = [key_of(arm) for arm in arms], _bars(experiment)
-        for number, (start, end) in experiment.schedule().items():
-            strata, settled = (STRATA, start + micros(experiment.settle)) if self.stages_of[name] else (1, start)
+        variants, bars = [key_of(arm) for arm in arms], _bars(experiment, len(block.denominator_fields))
+        schedule = experiment.schedule()
+        for number, (start, end) in schedule.items():
+            strata, settle = STRATA if len(schedule) > 1 else 1, micros(experiment.settle)
+            settled, closing = start + settle * bool(self.stages_of[name]), end - min(settle, _EARLIEST_CHANGE)
             split = {arm: weight for arm, weight in experiment.ramp[number].split.items() if weight}
+            old_split = self.stages_of[name][-1].shape.split if self.stages_of[name] else split
             first_cell, first_test = len(rows["cells"]), len(rows["tests"])
             for stratum in range(strata):
                 for arm, variant in enumerate(variants):
-                    place, weight = (len(self.stages), index, arm, stratum), split.get(arms[arm], 0)
-                    rows["cells"].append((end, *place, variant, self.bins, self.window_rows, weight))
+                    place = (len(self.stages), index, arm, stratum)
+                    weights = (split.get(arms[arm], 0), old_split.get(arms[arm], 0))
+                    rows["cells"].append((end, *place, variant, self.bins, self.window_rows, *weights))
                     self.bins += block.columns.bins
                     self.window_rows += block.columns.window_rows
             tests = {}
             for test, side, guardrail in self._tests(experiment, number):
                 tests[len(rows["tests"])] = test
                 # Below the median, a quantile's tail is its small values, and more of them lower it.
-                tested_side = -side if (self.plan.metrics[test.metric].q or 1) < 0.5 else side
+                is_low = test.role != DENOMINATOR and (self.plan.metrics[test.metric].q or 1) < 0.5
                 limits = (guardrail.tolerance, math.nan if guardrail.limit is None else guardrail.limit)
-                what = (test.role, arms.index(test.variant), *block.test_fields[test.metric])
-                rows["tests"].append((*what, side, tested_side, *limits))
+                own = (block.denominator_fields if test.role == DENOMINATOR else block.test_fields)[test.metric]
+                what, sides = (test.role, arms.index(test.variant), *own), (side, -side if is_low else side)
+                rows["tests"].append((*what, *sides, *limits, bars[2 if test.role in (INVARIANT, DENOMINATOR) else 0]))
             extent = (first_cell, len(arms), strata, first_test, len(tests), self.value_rows)
-            rows["stages"].append((index, start, settled, end, *extent, *bars))
+            rows["stages"].append((index, start, settled, closing, end, *extent, *bars))
             self.value_rows += len(arms) * len(block.columns.tails)
             cells = np.arange(first_cell, len(rows["cells"])).reshape(strata, len(arms))
             shape = StageShape(name, start, split, arms, block.measure_names)
@@ -171,6 +216,8 @@ class Layout:
             for metric, guardrail in experiment.guardrails.items():
                 role = GUARDRAIL if compared else UNCONTROLLED
                 yield TestView(role, variant, metric), self.plan.metrics[metric].side, guardrail
+                if compared and self.catalogue.recipes[metric].tested.y:
+                    yield TestView(DENOMINATOR, variant, metric), -1, _LOST_DENOMINATOR
             for metric in experiment.invariants if compared else []:
                 yield from ((TestView(INVARIANT, variant, metric), side, Guardrail()) for side in (-1, 1))
 
@@ -195,16 +242,17 @@ class _Block(NamedTuple):
     extents: tuple[int, ...]
     plain: dict[str, int]
     test_fields: dict[str, tuple[int, ...]]
+    denominator_fields: dict[str, tuple[int, ...]]
 
 
-def _bars(experiment: Experiment) -> tuple[float, float, float]:
+def _bars(experiment: Experiment, denominators: int) -> tuple[float, float, float]:
     """The log evidence needed to abort, to call a mismatch, and for each other check."""
     planned = range(experiment.start_stage, len(experiment.ramp))
     comparisons = sum(len(experiment.treatments(number)) for number in planned)
     treated = sum(bool(experiment.ramp[number].split.get(arm)) for number in planned for arm in experiment.arms[1:])
     limits = sum(each.limit is not None for each in experiment.guardrails.values())
     aborting = comparisons * len(experiment.guardrails) + treated * limits
-    checking = 2 * comparisons * (len(experiment.guardrails) + len(experiment.invariants))
+    checking = comparisons * (2 * len(experiment.guardrails) + 2 * len(experiment.invariants) + denominators)
     return (
         math.log(max(1, aborting) / experiment.alpha),
         math.log(len(planned) / experiment.srm_alpha),

@@ -51,7 +51,8 @@ def level_of(tally: Tally, stage: Record, reading: Record, arm: int, strata: int
     reach, estimate = _QUANTILE_Z * math.sqrt(clustering * q * (1 - q) / y), quantile(values, q)
     if not reach < min(q, 1 - q) or with_y < MIN_UNITS:
         return Level(units, estimate, math.nan)
-    error = (quantile(values, q + reach) - quantile(values, q - reach)) / (2 * _QUANTILE_Z)
+    # The longer side, since a quantile of tied values can jump one way only.
+    error = max(quantile(values, q + reach) - estimate, estimate - quantile(values, q - reach)) / _QUANTILE_Z
     error = max(error, _QUANTILE_RESOLUTION * abs(estimate))
     return Level(units, estimate, error * error * units * (units - 1))
 

@@ -55,8 +55,9 @@ class Measure:
         return self.kind == COUNT and self.ceiling == 1
 
     @property
-    def has_window(self) -> bool:
-        return self.window != NEVER or any(part.has_window for part, _ in self.terms)
+    def longest_window(self) -> int:
+        """0 if it has none."""
+        return max((each.window for each in self.with_parts() if each.window != NEVER), default=0)
 
     def with_parts(self) -> list["Measure"]:
         return [*(part for part, _ in self.terms), self]
@@ -70,6 +71,11 @@ class Series(NamedTuple):
 
     def measures(self) -> list[Measure]:
         return [part for each in self if each for part in each.with_parts()]
+
+    def needed_selectors(self) -> list[Selector]:
+        """A numerator that filters the denominator's event may vanish while the feed is plainly alive."""
+        selectors = (measure.selector for measure in self.measures() if measure.selector)
+        return list({selector.event: selector for selector in selectors}.values())
 
 
 class Recipe(NamedTuple):
@@ -98,7 +104,7 @@ def recipe_of(metric: Metric, metrics: dict[str, Metric]) -> Recipe:
     else:
         plain = Series(measure(metric))
         tested = Series(replace(plain.x, ceiling=metric.cap)) if isinstance(metric.cap, float) else plain
-    if tested.x.has_window:
+    if tested.x.longest_window:
         return Recipe(plain, tested, None, None)
     trend = Series(*(replace(each, ceiling=math.inf) for each in plain if each))
     return Recipe(plain, tested, tested, None if metric.parts else trend)

@@ -130,6 +130,13 @@ class Metric(Section):
         """The direction of harm."""
         return 1 if self.better == "lower" else -1
 
+    @property
+    def starts_from_nothing(self) -> bool:
+        """Whether it is low for as long as the units have not had time to act."""
+        if self.numerator and self.denominator:
+            return self.numerator.event != self.denominator.event
+        return self.kind != "quantile"
+
     def contradictions(self) -> Iterator[tuple[Place, str]]:
         required, optional = (keys.split() for keys in _KEYS[self.kind])
         for key in required:

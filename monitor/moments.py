@@ -75,7 +75,7 @@ def adjust_by_priors(tally: Tally, control: int, slot: int, test: Record, scores
         return False
     put_two_bins(scores, stratum, n0 + n1, squares / (n0 + n1), danger * side * skew, 0.0, False)
     bound_tail(group, skew * squares, squares)
-    group.treated_score -= side * slope * (second.p - n1 * mean_p)
+    group.treated_score = side * (grand_total(second) - n1 * mean_x - slope * (second.p - n1 * mean_p))
     group.expected += slope * (second.p - n1 * first.p / n0)
     return True
 

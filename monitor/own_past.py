@@ -8,8 +8,10 @@ import math
 from monitor.compiled import Array, Record, inner
 from monitor.findings import JOINED, POOLED_ROWS, UNITS, Findings
 from monitor.lanes import LANES, at_most, load, store
+from monitor.levels import can_compare, gap_variance, level_of
 from monitor.quantities import SECOND
-from monitor.tally import XX, YY, Tally, X, Y
+from monitor.tables import STRATA, UNCONTROLLED
+from monitor.tally import WINDOWS_BEGAN, XX, YY, Tally, X, Y
 from monitor.window_budget import age_of
 from monitor.windows import first_row
 
@@ -24,14 +26,25 @@ def weigh_own_past(findings: Findings, tally: Tally, index: int, test: Record, f
     tables, stage, starts = findings.tables, findings.tables.stages[index], tally.window_starts[0]
     # Events that trail their exposures rise from nothing as a stage begins.
     earliest, found.past_z = tally.opened[index] + 2 * tables.rules[0].lateness // SECOND, 0.0
-    if not tally.opened[index] or test.trend < 0 or tally.clock[0] < earliest:
+    if test.role == UNCONTROLLED:
+        _weigh_last_stage(findings, tally, index, test, found)
+    if not tally.opened[index] or test.trend < 0 or found.silent_feed >= 0 or tally.clock[0] < earliest:
         return
     _pool(findings, tally, stage, test)
+    reading = tables.readings[test.plain]
+    began = max(
+        tally.began[index, reading.x, WINDOWS_BEGAN], tally.began[index, reading.y, WINDOWS_BEGAN] * (reading.y >= 0)
+    )
+    # Fewer events may only be late, and more per unit may be a batch.
+    if test.tested_side < 0:
+        shortest = max(_SHORTEST, 2 * found.longest_lull, test.maturity)
+    else:
+        shortest = max(_SHORTEST, 2 * found.longest_wait if reading.y < 0 else 0)
     for lane in range(LANES):
-        if starts[lane] < earliest or age_of(tally, lane) < _SHORTEST:
+        if starts[lane] < earliest or age_of(tally, lane) < shortest:
             continue
         for longer in range(LANES):
-            if age_of(tally, longer) < 2 * age_of(tally, lane):
+            if age_of(tally, longer) < 2 * age_of(tally, lane) or starts[longer] <= began:
                 continue
             z, ratio = _compare(findings, tally, index, test, lane, longer, _BOTH)
             if z > found.past_z:
@@ -42,6 +55,19 @@ def weigh_own_past(findings: Findings, tally: Tally, index: int, test: Record, f
                         z = 0.0
             if z > found.past_z:
                 found.past_z, found.past_ratio, found.past_since = z, ratio, starts[lane]
+
+
+@inner
+def _weigh_last_stage(findings: Findings, tally: Tally, index: int, test: Record, found: Record) -> None:
+    """With no control, hold a rising ratio or quantile against the stage before. A mean would grow with time."""
+    tables, stage, reading = findings.tables, findings.tables.stages[index], findings.tables.readings[test.plain]
+    experiment, everyone = tables.experiments[stage.experiment], (1 << STRATA) - 1
+    if index > experiment.first_stage and reading.y >= 0 and test.side > 0:
+        before = level_of(tally, tables.stages[index - 1], reading, test.arm, everyone)
+        now, factor = level_of(tally, stage, reading, test.arm, everyone), 1 + experiment.degradation
+        if can_compare(before, now):
+            found.past_z = max(0.0, (now.mean - factor * before.mean) / math.sqrt(gap_variance(before, now, factor)))
+            found.past_ratio, found.past_since = now.mean / before.mean, stage.start // SECOND
 
 
 @inner
@@ -85,7 +111,7 @@ def _compare(
     else:
         scale = _traffic_ratio(sums, tally, index, lane, longer, side)
     if not (min(recent, past) >= 0 and recent + past > 0 and scale > 0):
-        return 0.0, math.nan
+        return 0.0, 1.0 if scale > 0 else math.nan
     ratio = recent / (scale * past) if side > 0 else scale * past / recent
     if ratio <= factor:
         return 0.0, ratio

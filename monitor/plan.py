@@ -181,9 +181,19 @@ class Plan(Section):
             elif place[0] == "metrics" and self.metrics[metric].cap == "auto":
                 yield place, f"a part needs a fixed cap or none, and {metric!r} has `cap: auto`"
         for name, experiment in self.experiments.items():
+            for metric in self._floors_without_windows(experiment):
+                problem = f"{metric!r} starts from 0 in every stage; give that metric a `window` in which to reach this"
+                yield ("experiments", name, "guardrails", metric, "limit"), problem
             if (count := len(self.metrics_of(experiment))) > MAX_METRICS_PER_EXPERIMENT:
                 problem = f"follows {count} metrics and the limit is {MAX_METRICS_PER_EXPERIMENT}"
                 yield ("experiments", name), f"{problem}; list the ones it needs under its own `metrics` key"
+
+    def _floors_without_windows(self, experiment: Experiment) -> Iterator[str]:
+        for name, guardrail in experiment.guardrails.items():
+            if (metric := self.metrics.get(name)) and metric.side < 0 < (guardrail.limit or 0):
+                parts = [self.metrics[part] for part in metric.parts if part in self.metrics] or [metric]
+                if metric.starts_from_nothing and not all(part.window for part in parts):
+                    yield name
 
     def _references(self) -> Iterator[tuple[Place, str]]:
         """Every use of a metric's name. One that comes from the defaults is listed there only."""

@@ -32,7 +32,7 @@ def comparable_strata(tables: Tables, tally: Tally, stage: Record, arm: int) -> 
 def _is_proven(control: Level, treated: Level, side: float, proof: Record) -> bool:
     ratio = 1 + side * proof.tolerance
     if ratio <= 0 or not can_compare(control, treated):
-        return can_compare(control, treated)  # nothing can fall by more than all of it
+        return can_compare(control, treated) and control.mean > 0  # nothing can fall by more than all of it
     return bool(log_beyond(control, treated, ratio, -side, proof.tolerance, _GAPS, _GAP_LOG_WEIGHTS) >= proof.log_bar)
 
 

@@ -36,13 +36,19 @@ def _odds(log_evidence: float, log_bar: float) -> str:
 
 def effect(tested: Tested, harm: Found, log_bar: float, remark: str = "") -> Reason:
     """What a test found, over the stage or in a window."""
+    since = _time(harm.since * SECOND) if harm is tested.late_harm else None
+    details = {"control": _finite(harm.control), "treated": _finite(harm.treated), "since": since}
+    if since and tested.kind == "quantile":
+        shares = f"{harm.treated:.1%} of its values are in the tail, against {harm.control:.1%} in the control"
+        text = f"{tested.variant} worsens {tested.metric} since {since} ({shares}){remark}."
+        return Reason(f"{text} {_odds(harm.log_evidence, log_bar)}", details | {"method": "tail"})
     verb = "raises" if harm.treated > harm.control else "lowers"
     size = f" by {abs(harm.worse_by):.1%}" if math.isfinite(harm.worse_by) else ""
-    since = _time(harm.since * SECOND) if harm is tested.late_harm else None
-    qualifier = "" if tested.is_quantile else _QUALIFIERS[harm.method]  # a quantile's levels are always plain
+    qualifier = "" if tested.kind == "quantile" else _QUALIFIERS[harm.method]  # a quantile's levels are always plain
+    if since and tested.kind != "ratio":
+        qualifier = ", for each enrolled unit in that time"
     levels = f"{number(harm.treated)} against {number(harm.control)} in the control{qualifier}"
     text = f"{tested.variant} {verb} {tested.metric}{size}{f' since {since}' if since else ''} ({levels}){remark}."
-    details = {"control": _finite(harm.control), "treated": _finite(harm.treated), "since": since}
     return Reason(f"{text} {_odds(harm.log_evidence, log_bar)}", details | {"method": _METHODS[harm.method]})
 
 
@@ -91,10 +97,31 @@ def imbalance(tested: Tested) -> Reason:
 def degraded(tested: Tested, has_control: bool) -> Reason:
     since, ratio = _time(tested.check.past_since * SECOND), tested.check.past_ratio
     # For a quantile the ratio is of how often its tail is reached, which says little about its value.
-    size = f"at least {ratio:.2g} times" if ratio < 99.5 and not tested.is_quantile else "far"
+    size = f"at least {ratio:.2g} times" if ratio < 99.5 and tested.kind != "quantile" else "far"
     where = "in both arms" if has_control else f"in {tested.variant}"
     advice = "Look for a cause that they share." if has_control else "There is no control to tell why."
     return Reason(f"Since {since}, {tested.metric} is {size} worse than before {where}. {advice}", {"since": since})
+
+
+def silent_feed(tested: Tested) -> Reason:
+    since = _time(tested.check.silent_since * SECOND)
+    return Reason(
+        f"No {tested.silent_event!r} event has come since {since}, though exposures go on and it used to come "
+        f"steadily. Harm to {tested.metric} could go unseen.",
+        {"event": tested.silent_event, "since": since},
+    )
+
+
+def unheard(tested: Tested) -> Reason:
+    return Reason(f"No unit has had an event that {tested.metric} needs, so it guards nothing. Is a name misspelt?")
+
+
+def lost_denominator(tested: Tested, harm: Found, log_bar: float) -> Reason:
+    since = f" since {_time(harm.since * SECOND)}" if harm is tested.late_harm else ""
+    return Reason(
+        f"Units in {tested.variant} send {harm.worse_by:.0%} fewer of the events that {tested.metric} is measured "
+        f"on{since}, so harm to it could go unseen. {_odds(harm.log_evidence, log_bar)}"
+    )
 
 
 def outlier(tested: Tested, arm: str) -> Reason:

@@ -15,12 +15,14 @@ ROW = np.dtype(
         ("subject", "<i8"),
         # An exposure's variant; for other events the key that finds duplicates, or 0.
         ("tag", "<i8"),
-        # -0.0 if an event has none; for an exposure, the code of its segments.
+        # -0.0 if an event has none; for an exposure, the code of its segments and its flag's age.
         ("value", "<f8"),
     ]
 )
 # An event that matches several selectors becomes a row for each. This bit of the tag marks all but one.
 IS_COPY = 1
+# Above the segments' code: 1 plus the seconds from `assigned_at` to the exposure, or 0 if it has none.
+FLAG_AGE_SHIFT, LARGEST_FLAG_AGE = 32, 2**20
 
 
 class EventCounts(msgspec.Struct, frozen=True):

@@ -8,7 +8,7 @@ from monitor.compiled import Array, Record, inner
 from monitor.findings import Findings, has_lasted
 from monitor.lanes import LANES, any_positive, at_most, load
 from monitor.scores import log_add
-from monitor.tables import RETURNING, SETTLING, Tables
+from monitor.tables import RETURNING, SETTLING, SETTLING_RETURNING, Tables
 from monitor.tally import Tally
 from monitor.window_budget import LOG_STAGE_SHARE, enclosing_lane, in_flight_share, log_window_share
 from monitor.windows import first_row
@@ -40,13 +40,20 @@ def treated_share(tables: Tables, units: Array, control: int, treated: int) -> f
     if units[control] == 0 or units[treated] == 0:
         return 0.0
     total, planned = float(units[control] + units[treated]), planned_share(tables, control, treated)
-    if tables.cells[control].stratum != SETTLING and fits_share(float(units[treated]), total, planned):
+    stratum, count = tables.cells[control].stratum, float(units[treated])
+    if stratum < SETTLING and fits_share(count, total, planned):
         return planned
     # Returning units off their split are the mark of SDKs that log each variant once: mostly switchers.
-    if tables.cells[control].stratum == RETURNING:
+    if stratum == RETURNING:
         return 0.0
+    if stratum == SETTLING_RETURNING:
+        old = tables.cells[treated].old_weight
+        old /= old + tables.cells[control].old_weight or 1.0
+        nearest = min(max(count / total, min(old, planned)), max(old, planned))
+        if not fits_share(count, total, nearest):
+            return 0.0
     # A wrong share misstates the variance, and would turn a sample ratio mismatch into a false abort.
-    return float(units[treated] / total)
+    return count / total
 
 
 @inner

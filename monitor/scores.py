@@ -15,13 +15,14 @@ from monitor.compiled import Array, Record, inner, record_type
 from monitor.tables import SETTLING, STRATA
 
 BET_SIZES = 2.0 ** np.arange(-9, 3)
-BET_LOG_WEIGHTS = np.log(np.array([1, 1, 2, 4, 8, 8, 8, 8, 8, 8, 4, 4]) / 64)
+BET_LOG_WEIGHTS = np.log(np.array([1, 1, 2, 4, 6, 8, 8, 8, 8, 8, 8, 2]) / 64)
 _SCREEN_Z = 1.5
 _NEGLIGIBLE = 15.0
 
 # The treated arm's total is `treated`, and would be `expected` at the control's level, over `weight`.
 # With a `tail`, the bins only set the stakes, and a bound stands in for the scores: see `bound_tail`.
-_GROUP = record_type("size", "share treated_score unit_stake expected treated weight squares tail tail_cost")
+# The bet is on harm beyond the relative `margin`.
+_GROUP = record_type("size", "share treated_score unit_stake expected treated weight squares tail tail_cost margin")
 _NO_TAIL = -1.0
 
 
@@ -158,6 +159,9 @@ def settle_bets(scores: Scores, strata: int) -> tuple[float, float, float, float
     expected = treated = weight = 0.0
     for stratum in range(strata):
         group = scores.groups[stratum]
+        if group.margin == math.inf:
+            begin_group(group, 0.0)
+        group.treated_score -= group.margin * abs(group.expected) * (1 - group.share)
         expected, treated, weight = expected + group.expected, treated + group.treated, weight + group.weight
     evidence = _log_evidence(scores, strata)
     steady = _log_evidence(scores, min(strata, SETTLING)) if strata > SETTLING else evidence
@@ -166,7 +170,7 @@ def settle_bets(scores: Scores, strata: int) -> tuple[float, float, float, float
 
 @inner
 def begin_group(group: Record, share: float) -> None:
-    group.size, group.share, group.tail = 0, share, _NO_TAIL
+    group.size, group.share, group.tail, group.margin = 0, share, _NO_TAIL, 0.0
     group.expected = group.treated = group.weight = 0.0
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from monitor.compiled import Array
+from monitor.rows import FLAG_AGE_SHIFT
 
 MAX_VALUES = 254  # per segment; later ones share a label
 MAX_LABEL = 64
@@ -27,8 +28,8 @@ class Segments:
         return numbers.get(label, numbers[OTHER]) << self._shifts[name]
 
     def recode(self, codes: Array, labels: Labels) -> Array:
-        """Codes that another numbering gave, in this one."""
-        recoded = np.zeros(len(codes), np.int64)
+        """Codes that another numbering gave, in this one. What lies above them is kept."""
+        recoded = codes.astype(np.int64) >> FLAG_AGE_SHIFT << FLAG_AGE_SHIFT
         for name, numbers in split_codes(codes, labels).items():
             if name in self._numbers:
                 recoded += np.array([self.code(name, label) for label in labels[name]])[numbers]

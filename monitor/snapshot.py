@@ -16,12 +16,13 @@ from monitor.compiled import Array, kernel
 from monitor.counting import weighted_total
 from monitor.enrolling import find_enrolment, stratify_everyone
 from monitor.fold import Fold
-from monitor.layout import Layout, StageShape
+from monitor.layout import Layout, StageShape, StageView
 from monitor.measures import WEIGHTED
 from monitor.rate_limit import count_burst
 from monitor.rows import ROW
 from monitor.segments import Labels
 from monitor.state import State, needs_tidying
+from monitor.tally import EXPOSURES, WINDOWS_BEGAN
 from monitor.windows import set_clock
 
 SAVED_ENROLMENT = np.dtype(
@@ -30,7 +31,8 @@ SAVED_ENROLMENT = np.dtype(
         ("since", "<i8"),
         ("stage", "<i4"),
         ("arm", "<i2"),
-        ("contaminated", "<i2"),
+        ("contaminated", "i1"),
+        ("flag", "i1"),
         ("joined", "<u4"),
         ("segments", "<u4"),
     ]
@@ -52,6 +54,9 @@ class Counters(msgspec.Struct, frozen=True):
     opened: list[int]  # for each of `stages`
     unknown_variants: dict[str, int]
     duplicates: int
+    traffic: tuple[int, int] = (0, 0)
+    feeds: dict[str, tuple[int, ...]] = {}  # by selector
+    began: dict[int, list[tuple[int, int]]] = {}  # by stage and slot, where an edit added totals or windows
 
     def has_meaning_of(self, other: "Counters") -> bool:
         return (self.stages, self.tracks, self.labels) == (other.stages, other.tracks, other.labels)
@@ -79,6 +84,9 @@ def take_counters(fold: Fold) -> Counters:
         opened=tally.opened.tolist(),
         unknown_variants={name: count for name, count in unknown_variants if count},
         duplicates=int(tally.duplicates[0]),
+        began={int(stage): tally.began[stage].tolist() for stage in np.flatnonzero(tally.began.any((1, 2)))},
+        traffic=tuple(tally.traffic.tolist()),
+        feeds={each.subject: feed for each, feed in zip(layout.catalogue.selectors, tally.feeds.tolist(), strict=True)},
     )
 
 
@@ -140,11 +148,26 @@ class Restorer:
                     self._arms[old, : len(shape.arms)] = _positions(shape.arms, stage.shape.arms)
                     measures = stage.shape.measures
                     self._slots[old, : len(measures)] = _sources(measures, shape.measures)
+                    if counters.opened[old]:
+                        self._note_additions(stage, old)
         tally.unknown_variants[:] = [counters.unknown_variants.get(name, 0) for name in layout.names]
         tally.duplicates[0] = counters.duplicates
+        tally.traffic[:], unheard = counters.traffic, (counters.clock, counters.traffic[EXPOSURES], 0, 0, 0, 0)
+        tally.feeds[:] = [counters.feeds.get(each.subject, unheard) for each in layout.catalogue.selectors]
         set_clock(tally, counters.clock)
         # Labels keep their numbers, so that chunks written before and after this agree.
         self.fold.segments.recode(np.empty(0), counters.labels)
+
+    def _note_additions(self, stage: StageView, old: int) -> None:
+        tables, began, clock = self.fold.layout.tables, self.fold.tally.began[stage.index], self._counters.clock
+        experiment, earlier = tables.stages["experiment"][stage.index], self._counters.began.get(old)
+        for slot, source in enumerate(self._slots[old, : len(stage.shape.measures)].tolist()):
+            measure = tables.measures[tables.slots["measure"][experiment, slot]]
+            began[slot] = clock if source < 0 else earlier[source] if earlier else 0
+            if len(parts := tables.terms["measure"][measure["first_term"] : measure["end_term"]]):
+                began[slot] = began[tables.slot_of[experiment, parts]].max(0)
+            elif measure["track"] >= 0 and self._tracks[measure["track"]] < 0:
+                began[slot, WINDOWS_BEGAN] = clock
 
     def add(self, kind: Kind, columns: list[Array], arrived: int = 0) -> None:
         saved = columns[0]
@@ -210,7 +233,7 @@ def _copy_out(state: State, saved: Array, totals: Array, priors: Array, saved_un
             enrolment, out = store.enrolments[index], saved[count]
             out.unit, out.since, out.contaminated = unit.key, enrolment.since, enrolment.contaminated
             out.stage, out.arm = state.tables.cells[enrolment.cell].stage, state.tables.cells[enrolment.cell].arm
-            out.joined, out.segments = enrolment.joined, enrolment.segments
+            out.joined, out.segments, out.flag = enrolment.joined, enrolment.segments, enrolment.flag
             for slot in range(totals.shape[1]):
                 totals[count, slot], priors[count, slot] = store.totals[index, slot], store.priors[index, slot]
             count += 1
@@ -238,7 +261,7 @@ def _copy_enrolments_in(
                 index = units.add_enrolment(store, unit)
             enrolment = store.enrolments[index]
             enrolment.since, enrolment.contaminated = old.since, old.contaminated
-            enrolment.joined, enrolment.segments = old.joined, old.segments
+            enrolment.joined, enrolment.segments, enrolment.flag = old.joined, old.segments, old.flag
             enrolment.cell = tables.stages[stage].first_cell + arm
             experiment = tables.stages[stage].experiment
             for slot in range(tables.experiments[experiment].slots):

@@ -52,10 +52,10 @@ def build_status(
 
     estimates = np.array(asked, ESTIMATE)
     fill_estimates(layout.tables, tally, estimates)
-    for entry, (_, _, arm, _, level, control, low, high) in zip(entries, estimates.tolist(), strict=True):
+    for entry, (_, _, arm, _, level, lift, low, high) in zip(entries, estimates.tolist(), strict=True):
         entry["mean"] = _known(level)
         if arm:
-            entry["lift"] = _known((level - control) / abs(control)) if control else None
+            entry["lift"] = _known(lift)
             entry["interval"] = None if math.isnan(high) else [low, high]
     for experiment in experiments.values():
         _add_parts(layout, experiment["metrics"])

@@ -10,9 +10,9 @@ from monitor.evidence import Evidence, Tested
 from monitor.own_past import DEGRADED_Z
 from monitor.plan import Experiment
 from monitor.reasons import Reason
-from monitor.tables import GUARDRAIL, INVARIANT
+from monitor.tables import DENOMINATOR, GROSS_HARM, GUARDRAIL, INVARIANT
 
-ENOUGH_NEW_UNITS = 30  # per arm, to judge a stage whose returning units cannot be used
+_RETURNING_THAT_BLIND = 10  # for each new unit, where they cannot be used
 _STRAYS_THAT_BLIND = 100
 
 
@@ -31,9 +31,9 @@ def symptoms(experiment: Experiment, evidence: Evidence) -> Iterator[Symptom]:
     yield from _enrolment(evidence)
     for tested in evidence.tested:
         if tested.stage == evidence.stage:
-            own = _invariant if tested.role == INVARIANT else _guardrail
+            own = {INVARIANT: _invariant, DENOMINATOR: _denominator}.get(tested.role, _guardrail)
             for symptom in own(experiment, evidence, tested):
-                variant = None if symptom.cause == "degraded" else symptom.variant or tested.variant
+                variant = None if symptom.cause in ("degraded", "silent") else symptom.variant or tested.variant
                 yield symptom._replace(variant=variant, metric=tested.metric)
 
 
@@ -47,10 +47,9 @@ def mismatch(evidence: Evidence) -> Symptom:
 
 def _enrolment(evidence: Evidence) -> Iterator[Symptom]:
     shares, bar = evidence.shares, evidence.bars.mismatch_bar
-    lacks_newcomers = min(evidence.new_units.values()) < ENOUGH_NEW_UNITS
-    is_mostly_returning = sum(evidence.returning_units.values()) >= 10 * max(10, sum(evidence.new_units.values()))
-    is_blind = lacks_newcomers and shares.log_returning >= bar and is_mostly_returning
-    has_gone = not lacks_newcomers or shares.log_returning < 0
+    returning_per_new = sum(evidence.returning_units.values()) / max(10, sum(evidence.new_units.values()))
+    is_blind = shares.log_returning >= bar and returning_per_new >= _RETURNING_THAT_BLIND
+    has_gone = shares.log_returning < 0 or returning_per_new < _RETURNING_THAT_BLIND / 2
     yield Symptom("hold", "no_control", is_blind, partial(reasons.no_control, evidence), has_gone)
 
     for cause, found, explain in (
@@ -73,6 +72,14 @@ def _enrolment(evidence: Evidence) -> Iterator[Symptom]:
 def _invariant(_: Experiment, evidence: Evidence, tested: Tested) -> Iterator[Symptom]:
     explain = partial(reasons.effect, tested, tested.harm, evidence.bars.check_bar, reasons.INVARIANT_MOVED)
     yield Symptom("hold", "invariant", tested.harm.is_steady, explain, tested.harm.log_evidence < 0)
+
+
+def _denominator(_: Experiment, evidence: Evidence, tested: Tested) -> Iterator[Symptom]:
+    has_gone = not tested.harm.worse_by > GROSS_HARM / 2 and tested.late_harm.log_evidence < 0
+    for harm in (tested.harm, tested.late_harm):
+        explain = partial(reasons.lost_denominator, tested, harm, evidence.bars.check_bar)
+        is_lost = harm.is_established and harm.is_steady and harm.worse_by > GROSS_HARM
+        yield Symptom("hold", "denominator", is_lost, explain, has_gone)
 
 
 def _guardrail(experiment: Experiment, evidence: Evidence, tested: Tested) -> Iterator[Symptom]:
@@ -101,6 +108,9 @@ def _guardrail(experiment: Experiment, evidence: Evidence, tested: Tested) -> It
     yield Symptom("hold", "twyman", check.log_twyman >= bars.check_bar, twyman, check.log_twyman < 0)
     degraded = partial(reasons.degraded, tested, tested.role == GUARDRAIL)
     yield Symptom("hold", "degraded", check.past_z >= DEGRADED_Z, degraded, check.past_z <= 0)
+    is_silent = tested.silent_event is not None
+    yield Symptom("hold", "silent", is_silent, partial(reasons.silent_feed, tested), not is_silent)
+    yield Symptom("warn", "silent", check.is_unheard, partial(reasons.unheard, tested))
     yield Symptom("warn", "imbalance", check.log_imbalance >= bars.check_bar, partial(reasons.imbalance, tested))
     arm = evidence.arms[check.outlier_arm]
     yield Symptom("warn", "outlier", check.outlier_share > 0, partial(reasons.outlier, tested, arm), variant=arm)

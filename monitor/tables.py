@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from monitor.bundle import Bundle
 from monitor.compiled import Array, record_type
 
-NEW, RETURNING, SETTLING = range(3)
-STRATA = 3
+NEW, RETURNING, SETTLING, SETTLING_RETURNING = range(4)
+STRATA = 4
 CONTROL = 0  # its arm
-GUARDRAIL, INVARIANT, UNCONTROLLED = range(3)  # a test's role; the last is a guardrail with no control
+# A test's role. UNCONTROLLED is a guardrail with no control, and DENOMINATOR that of a guardrail's ratio or quantile.
+GUARDRAIL, INVARIANT, UNCONTROLLED, DENOMINATOR = range(4)
 NO_CAP, CAP_HOLDS, CAP_ABORTS = range(3)  # what evidence from capped totals may do
+GROSS_HARM = 0.5  # aborts even while the flag is settling; a denominator that falls this much is lost
 
 RULES = record_type("history rate_limit rate_period lateness")
 SUBJECT = record_type("key experiment selector")
@@ -30,13 +32,18 @@ EXPERIMENT = record_type(
 SLOT = record_type("measure histogram values has_prior is_paired")
 PAIR = record_type("x y histogram x_size y_size")
 READING = record_type("x y pair values", "q")
+# Units that enrol before `settled`, or from `closing` on, are settling.
 STAGE = record_type(
-    "experiment start settled end first_cell arms strata first_test tests first_values",
+    "experiment start settled closing end first_cell arms strata first_test tests first_values",
     "harm_bar mismatch_bar check_bar",
 )
-CELL = record_type("end stage experiment arm stratum variant first_bin first_window_row", "weight")
+CELL = record_type("end stage experiment arm stratum variant first_bin first_window_row", "weight old_weight")
 # `tested` and `plain` are readings. `recent` and `trend` are rows among a cell's window sums.
-TEST = record_type("role arm tested plain capping is_binary is_whole recent trend", "side tested_side tolerance limit")
+# A unit has had its chance to act once it has been enrolled for `maturity` seconds.
+TEST = record_type(
+    "role arm tested plain capping is_binary is_whole recent trend maturity first_need end_need",
+    "side tested_side tolerance limit bar",
+)
 
 
 @dataclass(frozen=True)
@@ -54,6 +61,7 @@ class Tables(Bundle):
     slots: Array  # [experiment, slot]
     window_row_of: Array  # [experiment, series]
     followed: Array  # each experiment's series
+    needs: Array  # the selectors without which each test is blind
     pairs: Array
     readings: Array
     stages: Array

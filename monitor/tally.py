@@ -13,6 +13,7 @@ from monitor.compiled import Array, Record, aligned_zeros, inlined, inner, kerne
 from monitor.lanes import LANES
 from monitor.layout import Layout
 from monitor.quantiles import VALUE_BUCKETS
+from monitor.quantities import SECOND
 
 # p is the unit's prior: the same total over its history before the experiment.
 SUMS = record_type("largest_unit", "largest nonzero shift s1 s2 s3 xp p pp ppp negative negative_cubes")
@@ -20,6 +21,12 @@ SUMS = record_type("largest_unit", "largest nonzero shift s1 s2 s3 xp p pp ppp n
 X, XX, XXX, Y, YY, YYY, XY, XXY, XYY = range(9)
 MOMENTS = 9
 LAST_CLOSED = 1
+# The clock and the count of exposures at a selector's last event, and the most of each between two of its events.
+# `wait` is the seconds that those most exposures took, and `delay` the median from a unit's enrolment to such an event.
+FEED = record_type("second exposures most_seconds most_exposures wait delay")
+EXPOSURES, FIRST_EXPOSED = range(2)
+TOTAL_BEGAN, WINDOWS_BEGAN = range(2)
+TIME_ORIGIN = 1_800_000_000 * SECOND  # near enough for squares of times to keep their seconds
 
 
 @dataclass(frozen=True)
@@ -27,11 +34,15 @@ class Tally(Bundle):
     units: Array  # [cell], like the next two
     contaminated: Array
     excluded: Array
+    times: Array  # [cell, 2]: the sums of its units' first exposures, in seconds from TIME_ORIGIN, and of their squares
     sums: Array  # [cell, slot]
     pairs: Array  # [cell, pair, moment]
     unknown_variants: Array  # [experiment]
     duplicates: Array  # [1]
     opened: Array  # [stage]: the clock when its first units had come, or 0
+    traffic: Array  # the exposures to any experiment, and the clock at the first
+    feeds: Array  # [selector]
+    began: Array  # [stage, slot, 2]: the clock when an edited plan added the total, and its windows; or 0
     # The rest is large and travels less often, with its own count of units.
     detail_units: Array  # [cell]
     bins: Array  # histograms of the non-zero totals
@@ -48,11 +59,15 @@ def empty_tally(layout: Layout) -> Tally:
         units=np.zeros(cells, np.int64),
         contaminated=np.zeros(cells, np.int64),
         excluded=np.zeros(cells, np.int64),
+        times=np.zeros((cells, 2)),
         sums=aligned_zeros((cells, layout.width), SUMS),
         pairs=np.zeros((cells, layout.pair_width, MOMENTS)),
         unknown_variants=np.zeros(len(layout.names), np.int64),
         duplicates=np.zeros(1, np.int64),
         opened=np.zeros(len(layout.stages), np.int64),
+        traffic=np.zeros(2, np.int64),
+        feeds=np.zeros(len(layout.tables.selectors), FEED),
+        began=np.zeros((len(layout.stages), layout.width, 2), np.int64),
         detail_units=np.zeros(cells, np.int64),
         bins=aligned_zeros((layout.bins,), np.int32),
         values=np.zeros((layout.value_rows, VALUE_BUCKETS), np.int64),

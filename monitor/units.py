@@ -37,8 +37,9 @@ UNIT = np.dtype(
 )
 EXCLUDED = -1
 ENROLMENT = np.dtype(
-    [("since", "i8"), ("cell", "i4"), ("contaminated", "i4"), ("joined", "u4"), ("segments", "u4")]
+    [("since", "i8"), ("cell", "i4"), ("contaminated", "i2"), ("flag", "i2"), ("joined", "u4"), ("segments", "u4")]
 )  # `joined` is the clock at its arrival
+UNDATED, FRESH, STALE = range(3)  # `flag`: what the exposure's `assigned_at` said about the split that assigned it
 # One cache line: the unit's total in each window, its total over its history, and the clock at its last event.
 TRACK = np.dtype([*((f"window{n}", "<f4") for n in range(LANES)), ("history", "<f8"), ("at", "<i8")])
 USAGE = record_type("units enrolments largest_block tracks tracks_per_unit")

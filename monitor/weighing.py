@@ -4,16 +4,16 @@ import math
 
 from monitor.checks import weigh_checks
 from monitor.compiled import Array, inner, kernel
+from monitor.feeds import weigh_feeds
 from monitor.findings import Findings
 from monitor.harm import weigh_harm
 from monitor.late_harm import weigh_late_harm
 from monitor.own_past import DEGRADED_Z, weigh_own_past
 from monitor.sample_ratio import weigh_recent_shares, weigh_shares
-from monitor.tables import GUARDRAIL, INVARIANT, UNCONTROLLED
+from monitor.tables import GROSS_HARM, GUARDRAIL, UNCONTROLLED
 from monitor.tally import Tally
 
 WINDOWS, TESTS, EVERYTHING = range(3)  # how deep a look goes; each includes the one before
-GROSS_HARM = 0.5  # aborts even if seen only while the flag was settling
 _OWN_PAST_INTERVAL = 10  # seconds
 
 
@@ -31,15 +31,16 @@ def weigh_stages(findings: Findings, tally: Tally, stages: Array, depths: Array,
         for number in range(stage.first_test, stage.first_test + stage.tests):
             test = findings.tables.tests[number]
             findings.late_harms[number].is_established = False
-            if test.role == GUARDRAIL and test.recent >= 0 and is_current:
+            if test.role != UNCONTROLLED and test.recent >= 0 and is_current:
                 weigh_late_harm(findings, tally, index, test, findings.late_harms[number])
-            if has_past_moved:
+            if has_past_moved and (test.role == GUARDRAIL or test.role == UNCONTROLLED):
+                weigh_feeds(findings.tables, tally, test, findings.checks[number])
                 weigh_own_past(findings, tally, index, test, findings.checks[number])
             if depth >= TESTS and test.role != UNCONTROLLED:
                 weigh_harm(findings, tally, stage, test, findings.harms[number])
                 strongest = max(strongest, findings.harms[number].log_evidence, findings.harms[number].log_typical)
-            if depth == EVERYTHING and test.role != INVARIANT:
-                weigh_checks(findings, tally, stage, test, findings.harms[number], findings.checks[number])
+            if depth == EVERYTHING and (test.role == GUARDRAIL or test.role == UNCONTROLLED):
+                weigh_checks(findings, tally, index, number)
         if is_current:
             weigh_recent_shares(findings, tally, index)
         if depth >= TESTS:
@@ -83,6 +84,8 @@ def _signature(findings: Findings, index: int) -> int:
             check.log_imbalance >= stage.check_bar,
             check.past_z >= DEGRADED_Z,
             check.outlier_share > 0,
+            check.is_unheard != 0,
+            check.silent_feed >= 0,
         ):
             own = 2 * own + is_present
         bits = 1_000_003 * bits + own

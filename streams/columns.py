@@ -161,12 +161,12 @@ def _read_time(packed: Array, at: int) -> tuple[int, int]:
         return _NO_TIME, at + 1
     if tag == _FLOAT:
         epoch, end = _read_float(packed, at)
-        return _from_epoch(epoch), end
+        return from_epoch(epoch), end
     return _from_zoneless(packed, at + 1, tag & 0x1F), at + 1 + (tag & 0x1F)
 
 
-@inlined
-def _from_epoch(number: float) -> int:
+@kernel
+def from_epoch(number: float) -> int:
     """Seconds, milliseconds, microseconds or nanoseconds: for dates from 1974 to 5000 the size tells which."""
     if not 0 <= number < 1e20:
         return -1

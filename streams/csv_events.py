@@ -5,19 +5,18 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice, repeat
-from operator import itemgetter
 from typing import Any, NamedTuple, TextIO
 
 import msgspec
 
 from streams.columns import Event, Fault
-from streams.events import Decoded, EventType, Malformed, decode
+from streams.events import UNDECODABLE, Decoded, EventType, Malformed, decode, decode_events
 
 REQUIRED = ("event", "unit", "ts")
 _FIELDS = Event.__struct_fields__
 _DELIMITERS = ",;\t|"
 _LINES_BEFORE_HEADER = 50
-_LINES_PER_BATCH = 2000
+_LINES_PER_BATCH = 600  # so that a batch stays in the second-level cache
 _LINES_PER_ROW = 200  # for quoted cells with line breaks
 # Taken as text, these would make one unit of every anonymous row and duplicates of every row with no id.
 _NULLS = dict.fromkeys(["", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "\\N", "-"])
@@ -43,7 +42,8 @@ class CsvEvents:
         self._text, self._kind = text, kind
         self._names = [*_FIELDS, *kind.extras]
         self._cells: Any = msgspec.defstruct("Cells", kind.struct.__struct_fields__, gc=False)
-        self._read = partial(msgspec.convert, type=kind.struct, strict=False, from_attributes=True)
+        self._convert = partial(msgspec.convert, strict=False, from_attributes=True)
+        self._batch_type: Any = list[kind.struct]  # type: ignore[name-defined]
         self._next_line, self._delimiter, self._header = _find_header(text)
         self._decimal_comma: str | None = None
         self._ambiguous_point: str | None = None
@@ -94,21 +94,26 @@ class CsvEvents:
         blank = [""] * len(self._header)
         whole = rows if all(rows) else [row or blank for row in rows]
         columns: dict[str, Any] = dict.fromkeys(self._names, repeat(None))
+        transposed = list(zip(*whole, strict=True))
         for name in self._names:
             if name.lower() in self._header:
-                columns[name] = list(map(str.strip, map(itemgetter(self._header.index(name.lower())), whole)))
+                columns[name] = list(map(str.strip, transposed[self._header.index(name.lower())]))
         for name in ("value", *self._kind.numeric):
             if name.lower() in self._header:
                 columns[name] = self._plain_numbers(columns[name])
         for name in {"unit", "id"}.intersection(self._header):
-            if rounded := _ROUNDED_ID.search("\n".join(columns[name])):
+            column = "\n".join(columns[name])
+            if "E+" in column and (rounded := _ROUNDED_ID.search(column)):
                 raise CsvError(f"the {name} {rounded[0]} was rounded by a spreadsheet; export that column as text")
         for name in {"unit", "id", "value"}.intersection(self._header):
             columns[name] = map(_NULLS.get, columns[name], columns[name])
         cells = list(map(self._cells, *columns.values()))
         if whole is not rows:
             cells = [each if row else None for each, row in zip(cells, rows, strict=True)]
-        return decode(cells, self._kind, self._read, self._fields)
+        try:
+            return decode_events(self._convert(cells, self._batch_type), self._kind)
+        except UNDECODABLE:
+            return decode(cells, self._kind, partial(self._convert, type=self._kind.struct), self._fields)
 
     def _fields(self, cells: Any) -> dict[str, Any]:
         if cells is None:

@@ -14,6 +14,7 @@ import numpy as np
 
 from monitor.compiled import Array
 from monitor.metrics import EXPOSURE, Scalar
+from monitor.quantities import micros
 from monitor.rows import ROW
 from streams import columns
 from streams.columns import Event, Fault
@@ -21,6 +22,7 @@ from streams.columns import Event, Fault
 Raw = TypeVar("Raw")
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _UNPACKABLE = (OverflowError, UnicodeEncodeError)  # an id over 64 bits, the calendar's edge, or stray bytes
+UNDECODABLE = (*_UNREADABLE, *_UNPACKABLE)
 
 _read_anything = msgspec.json.Decoder(float_hook=float).decode
 _pack = msgspec.msgpack.Encoder().encode
@@ -65,10 +67,15 @@ def decode_clean_lines(text: bytes, kind: EventType) -> Decoded | None:
         events = kind.json.decode_lines(text)
         if len(events) != np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")):
             return None
-        decoded = _to_rows(events, _pack(events), kind, {})
-    except (*_UNREADABLE, *_UNPACKABLE):
+        decoded = decode_events(events, kind)
+    except UNDECODABLE:
         return None
     return None if decoded.rejects else decoded
+
+
+def decode_events(events: list[Event], kind: EventType) -> Decoded:
+    """May raise one of UNDECODABLE."""
+    return _to_rows(events, _pack(events), kind, {})
 
 
 def decode(
@@ -179,3 +186,14 @@ def _time(given: Any) -> datetime | float | None:
         return moment.astimezone(UTC) if moment.tzinfo else moment
     except (AttributeError, ValueError, OverflowError):
         raise Malformed(Fault.INVALID_TS) from None
+
+
+def read_time(given: Scalar) -> int:
+    """A property that is written like `ts`, or 0 if it is no time."""
+    try:
+        moment = _time(given)
+    except Malformed:
+        return 0
+    if isinstance(moment, datetime):
+        return micros(moment if moment.tzinfo else moment.replace(tzinfo=UTC))
+    return max(0, columns.from_epoch(moment or 0.0))

@@ -54,22 +54,39 @@ def _raw(array: Array) -> bytearray:
 
 def pack_sums(tally: Tally) -> bytes:
     cells = np.flatnonzero(tally.units)
-    counts = {name: _Sparse.of(getattr(tally, name)) for name in (*_COUNTS, "opened")}
+    counts = {name: _Sparse.of(getattr(tally, name)) for name in (*_COUNTS, "opened", "traffic")}
+    counts["began"] = _Sparse.of(tally.began.reshape(-1))
+    counts["feeds"] = _Sparse.of(tally.feeds, np.flatnonzero(tally.feeds["second"]))
     return msgspec.msgpack.encode(
-        counts | {name: _Sparse.of(getattr(tally, name), cells) for name in ("sums", "pairs")}
+        counts | {name: _Sparse.of(getattr(tally, name), cells) for name in ("times", "sums", "pairs")}
     )
 
 
 def merge_sums(into: Tally, packed: list[bytes]) -> None:
     """Replace the sums of `into` with the shards' merged ones."""
-    for name in (*_COUNTS, "opened", "sums", "pairs"):
+    for name in (*_COUNTS, "opened", "traffic", "feeds", "began", "times", "sums", "pairs"):
         getattr(into, name).view(np.uint8).fill(0)
     for part in map(_decode_sums, packed):
-        for name in (*_COUNTS, "pairs"):
+        for name in (*_COUNTS, "times", "pairs"):
             part[name].add_to(getattr(into, name))
         add_sums(into.sums, *part["sums"].like(into.sums))
         stages, opened = part["opened"].like(into.opened)
-        into.opened[stages] = np.where(into.opened[stages], np.minimum(into.opened[stages], opened), opened)
+        into.opened[stages] = _least_known(into.opened[stages], opened)
+        np.maximum.at(into.began.reshape(-1), *part["began"].like(into.began.reshape(-1)))
+        part["traffic"].add_to(into.traffic)
+        selectors, feeds = part["feeds"].like(into.feeds)
+        merged = into.feeds[selectors]
+        feeds["exposures"] += merged["exposures"]
+        feeds["most_exposures"] += merged["most_exposures"]
+        for name in ("second", "delay"):
+            feeds[name] = np.maximum(merged[name], feeds[name])
+        for name in ("most_seconds", "wait"):
+            feeds[name] = _least_known(merged[name], feeds[name])
+        into.feeds[selectors] = feeds
+
+
+def _least_known(merged: Array, added: Array) -> Array:
+    return np.where(merged, np.minimum(merged, added), added)
 
 
 def pack_details(tables: Tables, tally: Tally) -> bytes:

@@ -15,11 +15,13 @@ from monitor.fold import is_wanted
 from monitor.keys import key_of
 from monitor.layout import Layout
 from monitor.metrics import Condition, Scalar
-from monitor.rows import IS_COPY
+from monitor.quantities import SECOND
+from monitor.rows import FLAG_AGE_SHIFT, IS_COPY, LARGEST_FLAG_AGE
 from monitor.segments import MISSING, Segments
-from streams.events import Decoded, EventType
+from streams.events import Decoded, EventType, read_time
 
 _MOST_REMEMBERED = 50_000
+_ASSIGNED_AT = "assigned_at"
 
 
 class Selected(NamedTuple):
@@ -58,7 +60,9 @@ class Selection:
         filters = (pair for each in layout.catalogue.selectors for pair in _conditions(each.where))
         conditions = [*plan.exclude.where.items(), *filters]
         numeric = {name for name, each in conditions if (each.min, each.max) != (None, None)}
-        self.event_type = EventType([name for name, _ in self._tests], numeric)
+        self._assigned_at = _Remembered(read_time) if len(layout.stages) > len(layout.names) else None
+        properties = [name for name, _ in self._tests] + [_ASSIGNED_AT] * (self._assigned_at is not None)
+        self.event_type = EventType(properties, numeric)
         events = [each.event for each in layout.catalogue.selectors]
         self.most_rows_per_record = max(map(events.count, events), default=1)
 
@@ -71,9 +75,13 @@ class Selection:
             rows["subject"][unwanted], excluded = 0, len(unwanted)
         wanted = is_wanted(self._layout, rows)
         positions = np.flatnonzero(wanted)
-        if self._codes:
+        if self._codes or self._assigned_at is not None:
             exposures = positions[np.isin(rows["subject"][positions], self._layout.exposure_subjects)]
             rows["value"][exposures] = sum(self._try(decoded, exposures, *each) for each in self._codes.items())
+            if self._assigned_at is not None:
+                assigned = self._try(decoded, exposures, _ASSIGNED_AT, self._assigned_at)
+                ages = 1 + np.clip((rows["ts"][exposures] - assigned) // SECOND, 0, LARGEST_FLAG_AGE - 1)
+                rows["value"][exposures] += np.where(assigned > 0, ages << FLAG_AGE_SHIFT, 0)
         if not self._filters:
             return Selected(rows if len(positions) == len(rows) else rows.take(positions), positions, excluded)
 

@@ -162,7 +162,7 @@ def lossy(is_lost):
         for unit in range(20_000)
     ]
     kept = [each for each in events if not is_lost(each, rng)]
-    [hold] = judged(plan() + "segments: [country, browser]", kept)["decisions"]
+    [hold] = judged(plan("{}") + "segments: [country, browser]", kept)["decisions"]
     assert (hold["action"], hold["cause"]) == ("hold", "srm")
     return hold, [each for each in kept if each["ts"] <= seconds(hold["ts"])]
 

@@ -83,7 +83,7 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("purchase,caf\udce9,1,,,,,", "not_utf8"),
     ],
 )
-@pytest.mark.parametrize("copies", [1, 660, 666, 1500])
+@pytest.mark.parametrize("copies", [1, 133, 194, 199, 200, 1500])
 def test_a_bad_csv_row_costs_only_itself(tmp_path, line, reason, copies):
     quoted = ROWS.replace("hello", '"two\nlines"')
     content = (HEADER + ROWS * copies + line + "\n" + quoted * copies).encode(errors="surrogateescape")

@@ -8,16 +8,19 @@ import numpy as np
 import pytest
 
 from monitor.census import take_census
+from monitor.evidence import Freshness
 from monitor.fold import Fold
 from monitor.judge import Judge
 from monitor.layout import Layout
 from monitor.plan_file import parse_plan
 from monitor.quantities import SECOND
+from monitor.tally import empty_tally
 from monitor.windows import clear_all_closed
 from streams.checkpoints import Checkpointer
 from streams.frames import decode_frame
+from streams.reports import merge_details, merge_sums, pack_details, pack_sums
 from streams.shard import Shard, Sources
-from tests.helpers import ARMS, EVEN, T0, at, exposure, reported, selected
+from tests.helpers import ARMS, EVEN, T0, at, crowd, exposure, plan, reported, selected
 from tests.recount import assert_levels, enrolled
 from tests.shop import KINDS, bot, shop_plan, shoppers
 
@@ -161,3 +164,34 @@ async def test_a_checkpoint_and_a_frame_of_format_1_still_hold_all_their_events(
     assert_levels(stored.experiment(), KINDS, enrolled(events, "e", ARMS))
     browsers = {each.label: sum(each.units) for each in take_census(stored.fold, [0], T0)[0] if each.segment}
     assert browsers == Counter(each["browser"] for each in events if "browser" in each)
+
+
+async def test_guardrails_that_an_edit_adds_do_not_mistake_their_empty_past_for_data():
+    def behave(rng, _):
+        return [(name, 0, {}) for name in ("purchase", "error", "cart") if rng.random() < 0.4]
+
+    before = "metrics:\n  conversion: {kind: conversion, event: purchase}\n"
+    added = (
+        "  errors: {kind: count, event: error, better: lower}\n  carts: {kind: conversion, event: cart, window: 1m}\n"
+    )
+    edited = plan("{conversion: {}, errors: {}, carts: {limit: 10%}}", metrics=before + added)
+    events = crowd(12_000, behave, seed=2, gap=1)
+    stored = await Stored(plan(metrics=before)).add(between(0, 10_000, events)).save().restart(edited)
+    for end in range(10_200, 12_000, 200):
+        await stored.add(between(end - 200, end, events)).save().restart(edited)
+        tally = stored.fold.tally
+        assert Judge(stored.fold.layout).look(tally, tally.units, (T0 + end) * SECOND, Freshness()) == []
+    assert stored.experiment()["metrics"]["carts"]["control"]["mean"] < 0.08
+
+
+async def test_a_feed_that_died_before_a_restart_is_still_silent_after_it_and_over_shards():
+    events = crowd(6000, lambda rng, _: [("purchase", 0, {})] * (rng.random() < 0.3), seed=3, gap=1)
+    events = [each for each in events if "variant" in each or each["ts"] < T0 + 5000]
+    shards = [Stored(plan()).add([each for each in events if int(each["unit"][1:]) % 3 == n]) for n in range(3)]
+    folds = [(await each.save().restart(plan())).fold for each in shards]
+    layout, tally = folds[0].layout, empty_tally(folds[0].layout)
+    merge_sums(tally, [pack_sums(fold.tally) for fold in folds])
+    merge_details(tally, [pack_details(layout.tables, fold.tally) for fold in folds])
+    assert "silent" in [
+        each.cause for each in Judge(layout).look(tally, tally.units, (T0 + 6000) * SECOND, Freshness())
+    ]

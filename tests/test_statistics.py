@@ -20,7 +20,7 @@ from monitor.status import build_status
 from tests.helpers import plan
 
 THETAS = 2.0 ** np.arange(-9, 3)
-WEIGHTS = np.array([1, 1, 2, 4, 8, 8, 8, 8, 8, 8, 4, 4]) / 64
+WEIGHTS = np.array([1, 1, 2, 4, 6, 8, 8, 8, 8, 8, 8, 2]) / 64
 
 
 def layout_for(metric, percent):
