@@ -8,6 +8,7 @@ from monitor.census import Diagnosis
 from monitor.compiled import Array
 from monitor.decide import completion_time, decide
 from monitor.decisions import Decision, Standing
+from monitor.effects import with_effect
 from monitor.evidence import Freshness, gather
 from monitor.findings import empty_findings
 from monitor.layout import Layout
@@ -78,7 +79,7 @@ class Judge:
             if not own and freshness.comparable:
                 begun = slice(self.layout.stages_of[name][0].index, stage.index + 1)
                 found["decided"][begun] = found["signature"][begun]
-        return decisions
+        return [with_effect(each, self.layout, tally) for each in decisions]
 
     def _awaits_milestone(self, name: str, now: int) -> bool:
         standing, stage = self.standings[name], self.layout.stage_at(name, now)

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from monitor.decisions import Standing
+from monitor.effects import lift_and_interval
 from monitor.evidence import Freshness, count_by_arm
 from monitor.gate import assess_gates
 from monitor.interval import ESTIMATE, fill_estimates
@@ -55,8 +56,7 @@ def build_status(
     for entry, (_, _, arm, _, level, lift, low, high) in zip(entries, estimates.tolist(), strict=True):
         entry["mean"] = _known(level)
         if arm:
-            entry["lift"] = _known(lift)
-            entry["interval"] = None if math.isnan(high) else [low, high]
+            entry |= lift_and_interval(lift, low, high)
     for experiment in experiments.values():
         _add_parts(layout, experiment["metrics"])
     return {
