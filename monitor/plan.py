@@ -19,12 +19,12 @@ from monitor.quantities import (
     TrafficPercent,
     micros,
 )
+from monitor.receivers import Action as Action
+from monitor.receivers import Receiver
 from monitor.section import Name, Place, Section, suggest
 
 MAX_METRICS_PER_EXPERIMENT = 64
 MAX_SEGMENTS = 4
-
-Action = Literal["abort", "hold", "resume", "advance", "complete", "warn"]
 
 
 class Guardrail(Section):
@@ -61,6 +61,9 @@ class Defaults(Section):
     contamination: Annotated[Fraction, Field(gt=0, le=1)] = 0.01
     twyman: Annotated[Fraction, Field(gt=0)] = 1.0
     degradation: Annotated[Fraction, Field(gt=0)] = 1.0
+    owner: Name | None = None
+    link: HttpUrl | None = None
+    runbook: HttpUrl | None = None
 
 
 class Experiment(Defaults):
@@ -112,25 +115,6 @@ class Experiment(Defaults):
             latest = stage.at or latest
 
 
-class Receiver(Section):
-    kind: Literal["webhook"]
-    url: HttpUrl
-    secret_env: Name | None = None
-    secret_file: str | None = None
-    actions: list[Action] | None = Field(default=None, min_length=1)
-
-    def wants(self, action: Action) -> bool:
-        return self.actions is None or action in self.actions
-
-    def contradictions(self) -> Iterator[tuple[Place, str]]:
-        if (self.secret_env is None) == (self.secret_file is None):
-            yield (), "say where the signing secret is with exactly one of secret_env and secret_file"
-        elif (self.secret_env or "").startswith("whsec_"):
-            yield ("secret_env",), "takes the name of an environment variable, not the secret itself"
-        elif (self.secret_file or "").startswith("whsec_"):
-            yield ("secret_file",), "takes the path of a file, not the secret itself"
-
-
 class Exclusion(Section):
     where: Where = {}
     rate: Rate | None = None
@@ -156,6 +140,11 @@ class Plan(Section):
         except (AttributeError, KeyError, TypeError, ValueError):
             return given  # validation reports it, once and in its place
         return given | {"experiments": experiments}
+
+    def recipients(self, action: Action, experiment: str) -> list[str]:
+        """The receivers that the outbox owes such a decision. The experiment may have left the plan."""
+        owner = self.experiments[experiment].owner if experiment in self.experiments else None
+        return [name for name, receiver in self.receivers.items() if receiver.is_owed(action, owner)]
 
     def metrics_of(self, experiment: Experiment) -> list[str]:
         if experiment.metrics is None:

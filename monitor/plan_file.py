@@ -13,6 +13,7 @@ from monitor.section import Contradictions, Place, suggest
 MAX_VALUES = 1_000_000  # after aliases are expanded
 MAX_DEPTH = 20
 MAX_PROBLEMS_SHOWN = 20
+_NEVER_REPEATED = {"url", "replicas", "secret_env"}  # their values can be secrets
 _NO_BREAK_SPACE = "has a no-break space (U+00A0); replace it with a plain one"
 
 
@@ -138,8 +139,7 @@ def _problems(errors: list[ErrorDetails]) -> Iterator[tuple[Place, str]]:
         elif error["type"] == "too_long":
             yield place, f"may have at most {error['ctx']['max_length']} entries"
         else:
-            # A URL can be a secret, so it is never repeated.
-            shown = f", not {given!r}" if isinstance(given, str) and place[-1] != "url" else ""
+            shown = f", not {given!r}" if isinstance(given, str) and _NEVER_REPEATED.isdisjoint(place) else ""
             yield place, error["msg"].removeprefix("Input ").replace("should", "must") + shown
 
 

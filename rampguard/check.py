@@ -4,9 +4,11 @@ from argparse import Namespace
 from collections.abc import Iterator
 from itertools import starmap
 
+from alerts.pages import some_of
 from monitor.metrics import PER_UNIT_KINDS, Condition, Metric, Part
 from monitor.plan import Experiment, Plan
 from monitor.quantities import ALWAYS, in_words, iso
+from monitor.receivers import Action, Receiver
 from rampguard.inputs import load_plan
 
 
@@ -20,8 +22,23 @@ def caveats(plan: Plan) -> Iterator[str]:
             yield f"{name}: stage {', '.join(untimed)} has no `at` and will not start; rampguard moves no flag up"
         if experiment.start_stage and not (experiment.since or experiment.ramp[experiment.start_stage].at):
             yield f"{name} has `start_stage` but no `since`, so exposures of earlier stages will look like a mismatch"
-    if not any(receiver.wants("abort") for receiver in plan.receivers.values()):
-        yield "no receiver takes aborts, so they will show only on /metrics and /api/v1/status"
+    yield from _routing_caveats(plan)
+
+
+def _takers(plan: Plan, action: Action, experiment: Experiment) -> dict[str, Receiver]:
+    return {name: receiver for name, receiver in plan.receivers.items() if receiver.wants(action, experiment.owner)}
+
+
+def _routing_caveats(plan: Plan) -> Iterator[str]:
+    takers = {name: _takers(plan, "abort", experiment).values() for name, experiment in plan.experiments.items()}
+    if not any(takers.values()):
+        yield "no receiver takes aborts, so they would page nobody and show only on /metrics and /api/v1/status"
+    elif unpaged := [name for name, receivers in takers.items() if not any(each.is_pager for each in receivers)]:
+        yield f"aborts of {some_of(unpaged)} would page nobody: no alertmanager or pagerduty receiver takes them"
+    owners = {experiment.owner for experiment in plan.experiments.values()}
+    for name, receiver in plan.receivers.items():
+        if unknown := [owner for owner in receiver.owners or () if owner not in owners]:
+            yield f"receiver {name} lists owners that no experiment has: {some_of(unknown)}"
 
 
 def _condition(name: str, condition: Condition) -> str:
@@ -77,6 +94,9 @@ def _rules(plan: Plan, experiment: Experiment) -> Iterator[str]:
             hold = in_words(plan.least_hold(experiment, number).total_seconds())
             proof = "if nothing holds it, without proof" if experiment.gate == "soak" else f"with proof for {proven}"
             yield f"  its gate opens after {hold}, {proof}"
+    for action in ("abort", "hold"):
+        if takers := _takers(plan, action, experiment):
+            yield f"sends {action}s to {', '.join(takers)}"
 
 
 def run(arguments: Namespace) -> int:

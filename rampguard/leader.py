@@ -7,6 +7,7 @@ from collections import deque
 
 import numpy as np
 
+from alerts.alertmanager import Alertmanager
 from alerts.outbox import Outbox
 from monitor.compiled import Array
 from monitor.judge import IN_FLIGHT, Judge
@@ -27,6 +28,7 @@ class Leader:
         self._site, self._judge, self._board = site, judge, board
         self._decisions, self._outbox = decisions, outbox
         self._lease, self._inquiry = Lease(site), Inquiry(site, judge.layout)
+        self._alertmanagers = [each for each in outbox.destinations.values() if isinstance(each, Alertmanager)]
         self._past_units: deque[tuple[float, Array]] = deque()
 
     async def run(self) -> None:
@@ -40,6 +42,8 @@ class Leader:
                 continue
             await self._decisions.refresh()
             await self._deliver()
+            for alertmanager in self._alertmanagers:
+                alertmanager.resend_if_due()
             suspects = self._judge.suspects(self._board.now)
             self._judge.diagnoses = {each: self._judge.diagnoses.get(each) for each in suspects}
             self._judge.diagnoses |= await self._inquiry.pursue(suspects, self._board.stream_time or self._board.now)

@@ -11,14 +11,14 @@ from argparse import Namespace
 from collections.abc import Coroutine
 from contextlib import AsyncExitStack, suppress
 
-import aiohttp
 from aiohttp import web
 from aiokafka.errors import KafkaError
 from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
+from alerts.destinations import open_destinations
 from alerts.outbox import Outbox
-from alerts.webhook import SecretError, Webhook, load_secret
+from alerts.secrets import SecretError, load_secret
 from monitor.judge import Judge
 from monitor.layout import Layout
 from rampguard.api import make_api
@@ -65,14 +65,10 @@ async def _serve(layout: Layout, settings: Settings, secrets: dict[str, bytes]) 
         warm_up()
         gc.freeze()
 
-        webhooks = {}
-        for name, receiver in layout.plan.receivers.items():
-            # Unlimited, so that deliveries that hang cannot keep an abort waiting for a connection.
-            session = await stack.enter_async_context(aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)))
-            webhooks[name] = Webhook(str(receiver.url), secrets[name], session)
         judge, board = Judge(layout), Board(site, layout)
-        decisions = DecisionLog(site, judge.standings, layout.plan.receivers)
-        outbox = Outbox(webhooks, decisions.mark_delivered)
+        decisions = DecisionLog(site, judge.standings, layout.plan)
+        destinations = open_destinations(layout.plan, secrets, decisions.stored, site.name)
+        outbox = Outbox(await stack.enter_async_context(destinations), decisions.mark_delivered)
         await _listen(make_api(board, decisions, judge.standings, outbox), settings, stack)
 
         owned_shards: set[int] = set()

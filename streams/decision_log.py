@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import msgspec
 
 from monitor.decisions import Decision, Standing
-from monitor.plan import Receiver
+from monitor.plan import Plan
 from streams.installation import Installation
 
 LEASE_SECONDS = 5
@@ -33,38 +33,36 @@ def _entry(receiver: str, decision: Decision) -> bytes:
 
 
 class DecisionLog:
-    """Keeps `standings` equal to what is stored."""
+    """Keeps `stored`, which only grows, and `standings` equal to what Redis has."""
 
-    def __init__(
-        self, site: Installation, standings: Mapping[str, Standing], receivers: Mapping[str, Receiver]
-    ) -> None:
-        self._redis, self._standings, self._receivers = site.redis, standings, receivers
+    def __init__(self, site: Installation, standings: Mapping[str, Standing], plan: Plan) -> None:
+        self._redis, self._standings, self._plan = site.redis, standings, plan
         self._keys = [site.key("decisions"), site.key("outbox")]
         self._append = site.redis.register_script(_APPEND)
-        self._decisions: list[Decision] = []
+        self.stored: list[Decision] = []
         self._refreshing = asyncio.Lock()
 
     async def refresh(self) -> None:
         async with self._refreshing:
             length = await self._redis.llen(self._keys[0])
-            if length < len(self._decisions):  # Redis restarted without its last writes
-                await self._store(length, self._decisions[length:])
-            if length <= len(self._decisions):
+            if length < len(self.stored):  # Redis restarted without its last writes
+                await self._store(length, self.stored[length:])
+            if length <= len(self.stored):
                 return
-            for decision in map(_decode, await self._redis.lrange(self._keys[0], len(self._decisions), -1)):
-                self._decisions.append(decision)
+            for decision in map(_decode, await self._redis.lrange(self._keys[0], len(self.stored), -1)):
+                self.stored.append(decision)
                 if decision.experiment in self._standings:
                     self._standings[decision.experiment].extend([decision])
 
     async def append(self, decisions: list[Decision]) -> bool:
         """Store decisions with their outbox entries, unless the log has grown since the last refresh."""
-        stored = await self._store(len(self._decisions), decisions)
+        stored = await self._store(len(self.stored), decisions)
         await self.refresh()
         return stored
 
     async def _store(self, length: int, decisions: list[Decision]) -> bool:
-        receivers = self._receivers.items()
-        entries = [_entry(name, each) for each in decisions for name, to in receivers if to.wants(each.action)]
+        recipients = self._plan.recipients
+        entries = [_entry(name, each) for each in decisions for name in recipients(each.action, each.experiment)]
         arguments = [length, len(decisions), *map(msgspec.json.encode, decisions), *entries]
         return bool(await self._append(self._keys, arguments))
 
@@ -73,7 +71,7 @@ class DecisionLog:
         if not (entries := await self._redis.smembers(self._keys[1])):
             return []
         await self.refresh()
-        pairs = ((name, decision) for decision in self._decisions for name in self._receivers)
+        pairs = ((name, decision) for decision in self.stored for name in self._plan.receivers)
         return [(name, decision) for name, decision in pairs if _entry(name, decision) in entries]
 
     async def mark_delivered(self, receiver: str, decision: Decision) -> None:

@@ -11,12 +11,14 @@ import aiohttp
 import msgspec
 import pytest
 
-from alerts import outbox, webhook
+from alerts import http, outbox
 from alerts.outbox import DeliveryFailed, Outbox
-from alerts.webhook import Webhook, load_secret
+from alerts.secrets import load_secret
+from alerts.webhook import Webhook
 from devtools.receiver import KEY, SECRET, Receiver
 from devtools.servers import free_port
 from monitor.plan_file import parse_plan
+from tests.courier import Courier
 from tests.helpers import plan
 from tests.made_up import decision
 
@@ -38,26 +40,6 @@ async def session():
 def pager():
     with closing(Receiver()) as pager:
         yield pager
-
-
-class Courier:
-    """An outbox, and the list of undelivered decisions that Redis would hold."""
-
-    def __init__(self, destinations):
-        self.undelivered, self.done = [], []
-        self.outbox = Outbox(destinations, self._mark_done)
-
-    async def _mark_done(self, name, decision):
-        await asyncio.sleep(0.05)  # deliveries go on while Redis answers
-        self.undelivered.remove((name, decision))
-        self.done.append((name, decision))
-
-    async def work(self, *entries, until=None):
-        self.undelivered += entries
-        async with asyncio.timeout(30):
-            while not (until() if until else not self.undelivered):
-                await self.outbox.follow(list(self.undelivered))
-                await asyncio.sleep(0.005)
 
 
 @pytest.fixture
@@ -164,7 +146,7 @@ async def test_an_unreachable_receiver_is_retried_and_its_url_is_not_logged(sess
 
 
 async def test_a_receiver_that_never_answers_times_out(receiver, session, monkeypatch):
-    monkeypatch.setattr(webhook, "TIMEOUT", aiohttp.ClientTimeout(total=0.1))
+    monkeypatch.setattr(http, "TIMEOUT", aiohttp.ClientTimeout(total=0.1))
     receiver.answering.clear()
     assert not (await failure_of(receiver.url, session)).is_final
 

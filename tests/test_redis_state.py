@@ -118,7 +118,7 @@ async def test_nothing_is_built_on_writes_that_redis_lost(site):
 
 def leader(site):
     standing = Standing()
-    return DecisionLog(site, {"e": standing}, parse_plan(plan() + RECEIVERS).receivers), standing
+    return DecisionLog(site, {"e": standing}, parse_plan(plan() + RECEIVERS)), standing
 
 
 async def test_two_leaders_decide_once(site):
@@ -143,6 +143,17 @@ async def test_the_outbox_keeps_what_each_receiver_wants_until_it_is_delivered(s
     successor, standing = leader(site)
     assert await successor.undelivered() == [("pager", HOLD), ("pager", RESUME), ("flags", ABORT)]
     assert standing.decisions == [HOLD, RESUME, ABORT]
+
+
+async def test_the_outbox_follows_owners_and_brings_a_pager_what_may_end_an_incident(site):
+    receivers = """receivers:
+      ours: {kind: alertmanager, url: 'http://127.0.0.1/', owners: [shop]}
+      theirs: {kind: alertmanager, url: 'http://127.0.0.1/', owners: [search]}
+    """
+    log = DecisionLog(site, {}, parse_plan(plan(extra="owner: shop") + receivers))
+    complete = decision("complete")
+    await log.append([HOLD, decision("warn"), complete])
+    assert await log.undelivered() == [("ours", HOLD), ("ours", complete)]
 
 
 async def test_refreshes_at_once_count_each_decision_once_and_skip_removed_experiments(site):

@@ -1,0 +1,82 @@
+"""The incidents that the stored decisions add up to for one receiver. Every worker derives the same ones."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from monitor.decisions import Decision
+from monitor.plan import Plan
+from monitor.receivers import Receiver
+
+
+@dataclass(eq=False)
+class Incident:
+    decisions: list[Decision]  # several only for stale data: a hold for each experiment
+    end: Decision | None = None
+
+    @property
+    def first(self) -> Decision:
+        return self.decisions[0]
+
+    @property
+    def is_shared(self) -> bool:
+        return self.first.cause == "stale"
+
+
+class Incidents:
+    """Follows `log`, which its owner appends to."""
+
+    def __init__(self, plan: Plan, receiver: Receiver, log: Sequence[Decision]) -> None:
+        self.plan, self._receiver, self._log = plan, receiver, log
+        self._followed = 0
+        self._all: list[Incident] = []
+        self._touched: defaultdict[str, list[Incident]] = defaultdict(list)  # by decision id
+        self._open: defaultdict[str, list[Incident]] = defaultdict(list)  # by experiment; those that can end
+        self._stale: Incident | None = None
+
+    def touched_by(self, decision: Decision) -> list[Incident]:
+        """The one that it began, if any, then those that it ended."""
+        self._catch_up()
+        return self._touched.get(decision.id, [])
+
+    def all(self) -> list[Incident]:
+        self._catch_up()
+        return self._all
+
+    def _catch_up(self) -> None:
+        for decision in self._log[self._followed :]:
+            # An experiment that has left the plan never resumes, and would keep stale data's incident open.
+            if experiment := self.plan.experiments.get(decision.experiment):
+                ending = [each for each in self._open[decision.experiment] if _ends(decision, each.first)]
+                if decision.action != "resume" and self._receiver.wants(decision.action, experiment.owner):
+                    self._begin(decision)
+                for incident in ending:
+                    self._leave(incident, decision)
+        self._followed = len(self._log)
+
+    def _begin(self, decision: Decision) -> None:
+        if decision.cause == "stale" and self._stale and not self._stale.end:
+            incident = self._stale
+            incident.decisions.append(decision)
+        else:
+            incident = Incident([decision])
+            self._all.append(incident)
+            self._touched[decision.id].append(incident)
+            if incident.is_shared:
+                self._stale = incident
+        # A warning is over when its stage is, which is news only to a pager.
+        if decision.action == "hold" or (decision.action == "warn" and self._receiver.is_pager):
+            self._open[decision.experiment].append(incident)
+
+    def _leave(self, incident: Incident, decision: Decision) -> None:
+        self._open[decision.experiment].remove(incident)
+        # From the back, since experiments resume in the order in which they were held.
+        if not any(incident in self._open[each.experiment] for each in reversed(incident.decisions)):
+            incident.end = decision
+            self._touched[decision.id].append(incident)
+
+
+def _ends(decision: Decision, beginning: Decision) -> bool:
+    if decision.action == "resume":
+        return beginning.action == "hold" and beginning.concern == decision.concern
+    return decision.action in ("abort", "complete") or (decision.action, beginning.action) == ("advance", "warn")
