@@ -1,1 +1,1 @@
-"""Local Kafka and Redis servers for tests, benchmarks and development."""
+"""Local servers for tests, benchmarks and development."""

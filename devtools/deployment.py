@@ -34,6 +34,11 @@ def eventually(probe: Callable[[], Found], timeout: float = 120, explain: Callab
     return found
 
 
+def fetch(url: str) -> str:
+    with _LOOPBACK.open(url, timeout=30) as response:
+        return str(response.read().decode())
+
+
 class Worker:
     def __init__(self, plan: Path, environment: dict[str, str]) -> None:
         self.address = f"127.0.0.1:{free_port()}"
@@ -51,8 +56,7 @@ class Worker:
         return self._log.read_text()
 
     def get(self, path: str) -> str:
-        with _LOOPBACK.open(f"http://{self.address}{path}", timeout=30) as response:
-            return str(response.read().decode())
+        return fetch(f"http://{self.address}{path}")
 
     def status(self) -> Any:
         """None until it answers."""

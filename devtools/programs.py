@@ -1,4 +1,4 @@
-"""Find Java, Maven, Redis and the Kafka jars, fetching whichever is missing."""
+"""Find Java, Maven, Redis, Alertmanager and the Kafka jars, fetching whichever is missing."""
 
 import hashlib
 import os
@@ -10,11 +10,12 @@ from pathlib import Path
 CACHE = Path(__file__).resolve().parent.parent / ".cache"
 POM = Path(__file__).with_name("pom.xml")
 
-# command: (conda-forge package, Debian package)
+# command: (conda-forge package if there is one, Debian package)
 PACKAGES = {
     "redis-server": ("redis-server", "redis-server"),
     "java": ("openjdk=17", "default-jre-headless"),
     "mvn": ("maven", "maven"),
+    "prometheus-alertmanager": (None, "prometheus-alertmanager"),
 }
 
 
@@ -23,7 +24,7 @@ def program(command: str) -> str:
     prefix = CACHE / command
     if found := shutil.which(command, path=_search_path()):
         return found
-    if conda := shutil.which("micromamba") or shutil.which("conda"):
+    if conda_package and (conda := shutil.which("micromamba") or shutil.which("conda")):
         install = [conda, "create", "-qy", "-p", str(prefix), "--override-channels", "-c", "conda-forge"]
         subprocess.run([*install, conda_package], check=True, stdout=subprocess.DEVNULL)
     elif shutil.which("apt-get") and os.geteuid() == 0:
@@ -31,10 +32,11 @@ def program(command: str) -> str:
         subprocess.run(["apt-get", "-qq", "install", "-y", debian_package], check=True)
     if found := shutil.which(command, path=_search_path()):
         return found
-    raise RuntimeError(
-        f"{command} is missing. Install it (Debian: {debian_package}), or install micromamba so that it "
-        "can be fetched, or set RAMPGUARD_KAFKA and RAMPGUARD_REDIS to servers that are running."
+    otherwise = (
+        ", or install micromamba so that it can be fetched, or set RAMPGUARD_KAFKA and RAMPGUARD_REDIS to servers "
+        "that are running"
     )
+    raise RuntimeError(f"{command} is missing. Install it (Debian: {debian_package}){otherwise * bool(conda_package)}.")
 
 
 def kafka_classpath() -> str:

@@ -1,4 +1,4 @@
-"""A webhook receiver that checks signatures by the specification, without the library the product signs with."""
+"""A server on loopback that records posts, and a webhook receiver made of it."""
 
 import base64
 import hmac
@@ -11,10 +11,10 @@ KEY = bytes(range(32))
 SECRET = "whsec_" + base64.b64encode(KEY).decode()
 
 
-class Receiver:
+class Recorder:
     def __init__(self):
         self.requests = []
-        self.answers = []  # (status, headers) for the next requests; then 204
+        self.answers = []  # (status, headers) for the next requests; then what `answer` says
         self.answering = threading.Event()
         self.answering.set()
         receiver = self
@@ -24,7 +24,8 @@ class Receiver:
                 body = self.rfile.read(int(self.headers["content-length"]))
                 receiver.requests.append((time.time(), self.headers, body))
                 receiver.answering.wait()
-                status, headers = receiver.answers.pop(0) if receiver.answers else (204, {})
+                scripted = receiver.answers.pop(0) if receiver.answers else None
+                status, headers = scripted or receiver.answer(self.path, self.headers, body)
                 self.send_response(status)
                 for name, value in headers.items():
                     self.send_header(name, value)
@@ -35,8 +36,24 @@ class Receiver:
 
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         self._server.handle_error = lambda *_: None
-        self.url = f"http://127.0.0.1:{self._server.server_port}/hook"
+        self.origin = f"http://127.0.0.1:{self._server.server_port}"
+        self.url = f"{self.origin}/hook"
         threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
+
+    def answer(self, path, headers, body):
+        return 204, {}
+
+    def bodies(self):
+        return [json.loads(body) for _, _, body in list(self.requests)]
+
+    def close(self):
+        self.answering.set()
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class Receiver(Recorder):
+    """Checks signatures by the specification, without the library that the product signs with."""
 
     def in_plan(self):
         return f"receivers:\n  flags: {{kind: webhook, url: '{self.url}', secret_env: HOOK_SECRET}}\n"
@@ -53,8 +70,3 @@ class Receiver:
             assert message["data"]["id"] == headers["webhook-id"]
             found.append(message["data"])
         return [each for each in found if action in (None, each["action"])]
-
-    def close(self):
-        self.answering.set()
-        self._server.shutdown()
-        self._server.server_close()

@@ -1,4 +1,4 @@
-"""Start a one-node Kafka broker and a Redis server on loopback."""
+"""Start a one-node Kafka broker, a Redis server and an Alertmanager on loopback."""
 
 import base64
 import os
@@ -28,6 +28,10 @@ transaction.state.log.replication.factor=1
 transaction.state.log.min.isr=1
 transaction.state.log.num.partitions=1
 group.initial.rebalance.delay.ms=0
+"""
+ALERTMANAGER_CONFIG = """\
+route: {{receiver: on-call, group_by: ['...'], group_wait: 0s, group_interval: 200ms}}
+receivers: [{{name: on-call, webhook_configs: [{{url: '{notify}'}}]}}]
 """
 
 
@@ -64,10 +68,19 @@ def start_redis(folder: Path, port: int, detach: bool = False) -> Server:
     return Server(f"redis://127.0.0.1:{port}", process)
 
 
+def start_alertmanager(folder: Path, port: int, notify: str) -> Server:
+    """Unclustered. It posts its notifications to `notify`."""
+    config = folder / "alertmanager.yml"
+    config.write_text(ALERTMANAGER_CONFIG.format(notify=notify))
+    command = [program("prometheus-alertmanager"), f"--config.file={config}", f"--storage.path={folder}"]
+    command += [f"--web.listen-address=127.0.0.1:{port}", "--cluster.listen-address="]
+    return Server(f"http://127.0.0.1:{port}", _launch(command, folder / "alertmanager.log", "Listening on", False))
+
+
 @contextmanager
-def temporary(start: Callable[[Path, int], Server]) -> Iterator[Server]:
+def temporary(start: Callable[[Path, int], Server], port: int = 0) -> Iterator[Server]:
     with tempfile.TemporaryDirectory(prefix="rampguard-") as folder:
-        server = start(Path(folder), free_port())
+        server = start(Path(folder), port or free_port())
         try:
             yield server
         finally:

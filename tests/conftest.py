@@ -6,6 +6,7 @@ from hypothesis import settings
 from devtools.deployment import Deployment
 from devtools.receiver import SECRET, Receiver
 from devtools.servers import address_of, start_kafka, start_redis
+from devtools.stand_ins import Grafana, PagerDuty, Slack
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
 settings.load_profile("seeded")
@@ -34,3 +35,21 @@ def deployment(kafka, redis_url, tmp_path):
 def receiver():
     with closing(Receiver()) as receiver:
         yield receiver
+
+
+@pytest.fixture
+def pagerduty():
+    with closing(PagerDuty()) as server:
+        yield server
+
+
+@pytest.fixture
+def slack():
+    with closing(Slack()) as server:
+        yield server
+
+
+@pytest.fixture
+def grafana():
+    with closing(Grafana()) as server:
+        yield server

@@ -1,12 +1,14 @@
 """Decisions and progress reports for the tests of what carries them."""
 
+from msgspec.structs import replace
+
 from monitor.decisions import Decision
 from monitor.rows import EventCounts
 from streams.shard import Progress
 
 
-def decision(action, number=0, experiment="e", cause="srm"):
-    return Decision(
+def decision(action, number=0, experiment="e", cause="srm", **changes):
+    usual = Decision(
         id=f"dec_{action}{number}",
         ts="2027-01-04T10:00:00Z",
         experiment=experiment,
@@ -18,6 +20,7 @@ def decision(action, number=0, experiment="e", cause="srm"):
         units={"control": 600, "treatment": 400},
         reason="A sentence.",
     )
+    return replace(usual, **changes)
 
 
 def progress(oldest, newest=None, is_past_history=True, missing_topics=()):
