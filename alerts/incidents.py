@@ -11,7 +11,7 @@ from monitor.receivers import Receiver
 
 @dataclass(eq=False)
 class Incident:
-    decisions: list[Decision]  # several only for stale data: a hold for each experiment
+    decisions: list[Decision]  # several only for a shared fault: a hold for each experiment that it reaches
     end: Decision | None = None
 
     @property
@@ -19,8 +19,8 @@ class Incident:
         return self.decisions[0]
 
     @property
-    def is_shared(self) -> bool:
-        return self.first.cause == "stale"
+    def shared_fault(self) -> str | None:
+        return _shared_fault(self.first)
 
 
 class Incidents:
@@ -31,8 +31,9 @@ class Incidents:
         self._followed = 0
         self._all: list[Incident] = []
         self._touched: defaultdict[str, list[Incident]] = defaultdict(list)  # by decision id
-        self._open: defaultdict[str, list[Incident]] = defaultdict(list)  # by experiment; those that can end
-        self._stale: Incident | None = None
+        # By experiment: its decisions that can end, each with its incident.
+        self._open: defaultdict[str, list[tuple[Decision, Incident]]] = defaultdict(list)
+        self._shared: dict[str | None, Incident] = {}  # the latest for each fault
 
     def touched_by(self, decision: Decision) -> list[Incident]:
         """The one that it began, if any, then those that it ended."""
@@ -45,35 +46,45 @@ class Incidents:
 
     def _catch_up(self) -> None:
         for decision in self._log[self._followed :]:
-            # An experiment that has left the plan never resumes, and would keep stale data's incident open.
+            # An experiment that has left the plan never resumes, and would keep a shared incident open.
             if experiment := self.plan.experiments.get(decision.experiment):
-                ending = [each for each in self._open[decision.experiment] if _ends(decision, each.first)]
+                ending = [each for each in self._open[decision.experiment] if _ends(decision, each[0])]
                 if decision.action != "resume" and self._receiver.wants(decision.action, experiment.owner):
                     self._begin(decision)
-                for incident in ending:
-                    self._leave(incident, decision)
+                for each in ending:
+                    self._open[decision.experiment].remove(each)
+                    self._end_if_over(each[1], decision)
         self._followed = len(self._log)
 
     def _begin(self, decision: Decision) -> None:
-        if decision.cause == "stale" and self._stale and not self._stale.end:
-            incident = self._stale
+        incident = self._shared.get(fault := _shared_fault(decision))
+        if incident and not incident.end:
             incident.decisions.append(decision)
         else:
             incident = Incident([decision])
             self._all.append(incident)
             self._touched[decision.id].append(incident)
-            if incident.is_shared:
-                self._stale = incident
+            if fault:
+                self._shared[fault] = incident
         # A warning is over when its stage is, which is news only to a pager.
         if decision.action == "hold" or (decision.action == "warn" and self._receiver.is_pager):
-            self._open[decision.experiment].append(incident)
+            self._open[decision.experiment].append((decision, incident))
 
-    def _leave(self, incident: Incident, decision: Decision) -> None:
-        self._open[decision.experiment].remove(incident)
+    def _end_if_over(self, incident: Incident, decision: Decision) -> None:
         # From the back, since experiments resume in the order in which they were held.
-        if not any(incident in self._open[each.experiment] for each in reversed(incident.decisions)):
+        if not any((each, incident) in self._open[each.experiment] for each in reversed(incident.decisions)):
             incident.end = decision
             self._touched[decision.id].append(incident)
+
+
+def _shared_fault(decision: Decision) -> str | None:
+    """A fault that holds many experiments at once, in words."""
+    faults = {
+        "stale": "stale data",
+        "silent": f"no {decision.details.get('event')} events",
+        "degraded": f"worse {decision.metric}",
+    }
+    return faults.get(decision.cause) if decision.action == "hold" else None
 
 
 def _ends(decision: Decision, beginning: Decision) -> bool:

@@ -33,12 +33,12 @@ class Page:
 def write_page(plan: Plan, incident: Incident) -> Page:
     first, end = incident.first, incident.end
     facts: dict[str, str | None] = {"action": first.action, "cause": first.cause}
-    if incident.is_shared:
+    if fault := incident.shared_fault:
         # Named by its time, which stays the same if its first experiment leaves the plan.
-        identity = f"stale_{hashlib.sha256(first.ts.encode()).hexdigest()[:24]}"
+        identity = f"{first.cause}_{hashlib.sha256((first.ts + fault).encode()).hexdigest()[:24]}"
         names = list(dict.fromkeys(each.experiment for each in incident.decisions))
-        title = f"Hold: stale data in {names[0] if len(names) == 1 else f'{len(names):,} experiments'}"
-        units = sum(sum(each.units.values()) for each in incident.decisions)
+        title = f"Hold: {fault} in {names[0] if len(names) == 1 else f'{len(names):,} experiments'}"
+        units = sum({each.experiment: sum(each.units.values()) for each in incident.decisions}.values())
         figures = [f"Held: {some_of(names)}.", f"Exposed: {units:,} users, counted once in each experiment."]
     else:
         identity, names, figures = first.id, [first.experiment], list(_figures(first))

@@ -86,6 +86,20 @@ def test_stale_data_is_one_incident_until_its_last_experiment_leaves_it():
     assert second.id != page.id
 
 
+def test_a_silent_event_is_one_incident_over_experiments_and_metrics():
+    places = [("e", "conversion", "purchase"), ("e", "revenue", "purchase"), ("a/b c", "orders", "purchase")]
+    holds = [
+        decision("hold", number, name, "silent", metric=metric, variant=None, details={"event": event})
+        for number, (name, metric, event) in enumerate([*places, ("e", "errors", "error")])
+    ]
+    resumes = [decision("resume", 0, name, "silent", metric=metric, variant=None) for name, metric, _ in places]
+    purchases, errors = pages(*holds, *resumes[::2])
+    assert (purchases.title, purchases.ended) == ("Hold: no purchase events in 2 experiments", None)
+    assert (errors.title, errors.id != purchases.id) == ("Hold: no error events in e", True)
+    assert "Exposed: 2,000 users, counted once in each experiment." in purchases.lines
+    assert [bool(page.ended) for page in pages(*holds, *resumes)] == [True, False]
+
+
 def test_an_experiment_that_left_the_plan_neither_renames_nor_prolongs_a_stale_incident():
     removed, kept = decision("hold", 0, "a/b c", "stale"), decision("hold", 1, "e", "stale")
     [before] = pages(removed, kept)
