@@ -116,7 +116,9 @@ def _holds_and_warnings(experiment: Experiment, standing: Standing, evidence: Ev
         elif ("hold", concern) in signs and all(each.has_gone for each in signs["hold", concern]):
             # No evidence from a handful of units is not a reason to lift a hold.
             has_seen_as_much = sum(evidence.units[evidence.stage].values()) >= sum(hold.units.values())
-            if has_seen_as_much and now - micros(datetime.fromisoformat(hold.ts)) >= SHORTEST_HOLD:
+            if (has_seen_as_much or hold.cause == "silent") and now - micros(
+                datetime.fromisoformat(hold.ts)
+            ) >= SHORTEST_HOLD:
                 yield _Verdict("resume", hold.cause, Reason(f"The data no longer shows this: {hold.reason}"), *about)
 
 

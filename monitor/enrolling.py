@@ -55,7 +55,9 @@ def fold_exposure(state: State, row: Record, experiment: int) -> None:
         enrolment = state.units.enrolments[index]
         enrolment.since, enrolment.cell, enrolment.segments = row.ts, first_cell + arm, int(row.value)
         flag_age = int(row.value) >> FLAG_AGE_SHIFT
-        is_stale = stage > first_stage and row.ts - (flag_age - 1) * SECOND < tables.stages[stage].start
+        # A flag may change as long after a stage's start as it may before its end.
+        changed_by = tables.stages[stage].start + (tables.stages[stage].end - tables.stages[stage].closing)
+        is_stale = stage > first_stage and row.ts - (flag_age - 1) * SECOND < changed_by
         enrolment.flag = UNDATED if not flag_age else STALE if is_stale else FRESH
         if unit.first_track >= 0 and unit.burst != EXCLUDED:
             _take_past(state, unit, index, old_since, old_cell)

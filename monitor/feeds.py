@@ -1,6 +1,6 @@
 """When each kind of event was last heard, and whether its silence since then is out of character.
 
-Silence is counted in exposures, so a quiet night is none, and it is judged against the longest that the event
+Silence is counted in exposures, so a quiet night is none, and it is judged against the gaps that the event
 has come back from, so events that are batched or trail their exposures are none either.
 """
 
@@ -9,24 +9,26 @@ from monitor.quantities import SECOND
 from monitor.tables import Tables
 from monitor.tally import EXPOSURES, FIRST_EXPOSED, Tally
 
-_TIMES_THE_LONGEST = 3
-_STEADY = 10  # an event is steady if no gap between two took over a tenth of the exposures
+_TIMES_THE_USUAL = 3
+_STEADY = 10  # an event is steady if its usual gap is under a tenth of the exposures, and its longest under half
 
 
 @inlined
-def note_exposure(tally: Tally) -> None:
+def note_exposure(tally: Tally, experiment: int) -> None:
     tally.traffic[EXPOSURES] += 1
     tally.traffic[FIRST_EXPOSED] = tally.traffic[FIRST_EXPOSED] or tally.clock[0]
+    tally.last_exposed[unsigned(experiment)] = tally.clock[0]
 
 
 @inlined
 def note_event(tally: Tally, selector: int) -> None:
     feed, exposures, now = tally.feeds[unsigned(selector)], tally.traffic[EXPOSURES], tally.clock[0]
     if exposures:
-        seconds = now - max(feed.second, tally.traffic[FIRST_EXPOSED])
+        gap, seconds = exposures - feed.exposures, now - max(feed.second, tally.traffic[FIRST_EXPOSED])
         feed.most_seconds = max(feed.most_seconds, seconds)
-        if exposures - feed.exposures > feed.most_exposures:
-            feed.most_exposures, feed.wait = exposures - feed.exposures, seconds
+        feed.usual_gap = max(feed.usual_gap, min(gap, feed.longest_gap))
+        if gap > feed.longest_gap:
+            feed.longest_gap, feed.wait = gap, seconds
     feed.exposures, feed.second = exposures, now
 
 
@@ -39,22 +41,24 @@ def note_delay(tally: Tally, selector: int, delay: int) -> None:
 
 @inner
 def _is_silent(tables: Tables, tally: Tally, feed: Record) -> bool:
-    is_steady = 0 < _STEADY * feed.most_exposures <= feed.exposures
+    is_steady = 0 < _STEADY * feed.usual_gap <= feed.exposures and 2 * feed.longest_gap < feed.exposures
     is_overdue = (tally.clock[0] - feed.second) * SECOND > tables.rules[0].lateness
-    exposures_since = tally.traffic[EXPOSURES] - feed.exposures
-    return bool(is_steady and is_overdue and exposures_since > _TIMES_THE_LONGEST * feed.most_exposures)
+    exposures_since = (feed.shard_exposures or tally.traffic[EXPOSURES]) - feed.exposures
+    return bool(is_steady and is_overdue and exposures_since > _TIMES_THE_USUAL * feed.usual_gap)
 
 
 @inner
-def weigh_feeds(tables: Tables, tally: Tally, test: Record, found: Record) -> None:
+def weigh_feeds(tables: Tables, tally: Tally, stage: Record, test: Record, found: Record) -> None:
     """Of the events that a guardrail counts."""
-    found.silent_feed, found.longest_lull, found.longest_wait = -1, 0, 0
+    found.silent_feed, found.is_still_exposed, found.longest_lull, found.longest_wait = -1, False, 0, 0
     for selector in tables.needs[test.first_need : test.end_need]:
         feed = tally.feeds[selector]
         found.longest_lull = max(found.longest_lull, feed.most_seconds, 2 * feed.delay)
         found.longest_wait = max(found.longest_wait, feed.wait)
         if _is_silent(tables, tally, feed):
             found.silent_feed, found.silent_since = selector, feed.second
+            exposed_after = (tally.last_exposed[stage.experiment] - feed.second) * SECOND
+            found.is_still_exposed = exposed_after > tables.rules[0].lateness
 
 
 @kernel

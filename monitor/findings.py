@@ -20,7 +20,8 @@ HARM = record_type(
     "log_evidence log_steady log_typical control treated worse_by typical_worse_by plain_ratio",
 )
 CHECK = record_type(
-    "outlier_unit outlier_arm past_since is_unheard silent_feed silent_since longest_lull longest_wait",
+    "outlier_unit outlier_arm past_since is_unheard "
+    "silent_feed silent_since is_still_exposed longest_lull longest_wait",
     "log_limit log_control_within level log_twyman improved_ratio log_imbalance prior_ratio "
     "outlier_total outlier_share past_z past_ratio",
 )

@@ -12,7 +12,7 @@ from monitor.enrolling import add_to_prior, fold_exposure
 from monitor.feeds import note_delay, note_event, note_exposure
 from monitor.keys import find
 from monitor.layout import Layout
-from monitor.quantities import NEVER, SECOND, micros
+from monitor.quantities import SECOND, micros
 from monitor.rate_limit import count_burst, exclude
 from monitor.rows import IS_COPY
 from monitor.segments import Segments
@@ -34,14 +34,16 @@ class Fold:
     def tally(self) -> Tally:
         return self.state.tally
 
-    def add(self, rows: Array, arrived: int) -> None:
-        set_clock(self.tally, arrived // SECOND)
-        self.state.signals["next_second"] = NEVER
+    def add(self, rows: Array, arrived: int, arrivals: Array | None = None) -> None:
+        """The clock follows each row's arrival, in seconds, and ends at the time by which all had `arrived`."""
+        times = np.full(len(rows), arrived) if arrivals is None else arrivals.astype(np.int64) * SECOND
+        self.state.signals[["next_second", "clock_limit"]] = (0, arrived)
         position = 0
         while position < len(rows):
             self.tidy()
-            position = _fold_rows_for_python(self.state, rows, position)
+            position = _fold_rows_for_python(self.state, rows, times, position)
         self.tidy()
+        set_clock(self.tally, arrived // SECOND)
         self.mark_arrival(arrived)
 
     def tidy(self) -> None:
@@ -97,13 +99,13 @@ def is_wanted(layout: Layout, rows: Array) -> Array:
 
 
 @kernel
-def _fold_rows_for_python(state: State, rows: Array, position: int) -> int:
+def _fold_rows_for_python(state: State, rows: Array, times: Array, position: int) -> int:
     """Apart from `fold_rows`, so that a replay does not compile it twice."""
-    return fold_rows(state, rows, position)
+    return fold_rows(state, rows, times, position)
 
 
 @inner
-def fold_rows(state: State, rows: Array, position: int) -> int:
+def fold_rows(state: State, rows: Array, times: Array, position: int) -> int:
     """Fold from `position` until the rows end, memory must grow, or a look is due. Returns how far."""
     signals, subjects = state.signals[0], state.tables.subjects
     while position < len(rows) and not needs_tidying(state):
@@ -111,13 +113,13 @@ def fold_rows(state: State, rows: Array, position: int) -> int:
         # A look never splits the events of one instant, whose order is arbitrary.
         if signals.due_stages and position and row.ts != rows[position - 1].ts:
             break
-        if row.ts >= signals.next_second:
-            set_clock(state.tally, min(row.ts, signals.clock_limit) // SECOND)
-            signals.next_second = (row.ts // SECOND + 1) * SECOND
+        if times[position] >= signals.next_second:
+            set_clock(state.tally, min(times[position], signals.clock_limit) // SECOND)
+            signals.next_second = (times[position] // SECOND + 1) * SECOND
         _prefetch_ahead(state.units, subjects, rows, position)
         subject = subjects[find(subjects, row.subject)]
         if subject.experiment >= 0:
-            note_exposure(state.tally)
+            note_exposure(state.tally, subject.experiment)
             fold_exposure(state, row, subject.experiment)
         elif subject.selector >= 0:
             _fold_event(state, row, subject.selector)

@@ -67,12 +67,12 @@ class History:
         return build_status(self.layout, self.fold.tally, events, self.judge.standings, self.now, Freshness())
 
     def _run(self, rows: Array, limit: int) -> list[Decision]:
-        decisions, position = [], 0
+        decisions, position, times = [], 0, np.ascontiguousarray(rows["ts"])
         attention = self._schedule["needs_attention"]
         self.fold.state.signals["clock_limit"] = limit
         while position < len(rows):
             arguments = (self.fold.state, self.judge.findings, self._schedule, self._depths)
-            position = _fold_until_notable(*arguments, rows, position)
+            position = _fold_until_notable(*arguments, rows, times, position)
             self.fold.tidy()
             if position:
                 self.now = max(self.now, min(limit, int(rows["ts"][position - 1])))
@@ -127,11 +127,13 @@ def trusted_end(layout: Layout, rows: Array) -> int | None:
 
 
 @kernel
-def _fold_until_notable(state: State, findings: Findings, schedule: Array, depths: Array, rows: Array, at: int) -> int:
+def _fold_until_notable(
+    state: State, findings: Findings, schedule: Array, depths: Array, rows: Array, times: Array, at: int
+) -> int:
     """Fold, and weigh each stage as it falls due, until one needs attention or memory must grow."""
     signals, is_notable = state.signals[0], False
     while at < len(rows) and not is_notable:
-        at = fold_rows(state, rows, at)
+        at = fold_rows(state, rows, times, at)
         if needs_tidying(state) or signals.sums_spoiled:
             break
         for index in range(signals.due_stages):

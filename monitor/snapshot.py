@@ -22,7 +22,7 @@ from monitor.rate_limit import count_burst
 from monitor.rows import ROW
 from monitor.segments import Labels
 from monitor.state import State, needs_tidying
-from monitor.tally import EXPOSURES, WINDOWS_BEGAN
+from monitor.tally import EXPOSURES, FEED, WINDOWS_BEGAN
 from monitor.windows import set_clock
 
 SAVED_ENROLMENT = np.dtype(
@@ -54,9 +54,9 @@ class Counters(msgspec.Struct, frozen=True):
     opened: list[int]  # for each of `stages`
     unknown_variants: dict[str, int]
     duplicates: int
-    traffic: tuple[int, int] = (0, 0)
-    feeds: dict[str, tuple[int, ...]] = {}  # by selector
-    began: dict[int, list[tuple[int, int]]] = {}  # by stage and slot, where an edit added totals or windows
+    traffic: tuple[int, int]
+    feeds: dict[str, tuple[int, ...]]  # by selector
+    began: dict[int, list[tuple[int, int]]]  # by stage and slot, where an edit added totals or windows
 
     def has_meaning_of(self, other: "Counters") -> bool:
         return (self.stages, self.tracks, self.labels) == (other.stages, other.tracks, other.labels)
@@ -152,7 +152,10 @@ class Restorer:
                         self._note_additions(stage, old)
         tally.unknown_variants[:] = [counters.unknown_variants.get(name, 0) for name in layout.names]
         tally.duplicates[0] = counters.duplicates
-        tally.traffic[:], unheard = counters.traffic, (counters.clock, counters.traffic[EXPOSURES], 0, 0, 0, 0)
+        tally.traffic[:], unheard = (
+            counters.traffic,
+            (counters.clock, counters.traffic[EXPOSURES], *[0] * (len(FEED) - 2)),
+        )
         tally.feeds[:] = [counters.feeds.get(each.subject, unheard) for each in layout.catalogue.selectors]
         set_clock(tally, counters.clock)
         # Labels keep their numbers, so that chunks written before and after this agree.

@@ -16,7 +16,7 @@ from monitor.tally import MOMENTS, Tally, empty_tally
 # A stage is due for a look once it has had `units_due` enrolments or `events_due` counted events.
 PACE = record_type("units events units_due events_due due")
 NOT_DUE = -1
-# With a `clock_limit`, the clock follows the rows' times up to it. `next_second` is when it next moves.
+# The clock follows the rows' times up to `clock_limit`. `next_second` is when it next moves.
 SIGNALS = record_type("due_stages sums_spoiled clock_limit next_second")
 
 

@@ -108,8 +108,8 @@ def _guardrail(experiment: Experiment, evidence: Evidence, tested: Tested) -> It
     yield Symptom("hold", "twyman", check.log_twyman >= bars.check_bar, twyman, check.log_twyman < 0)
     degraded = partial(reasons.degraded, tested, tested.role == GUARDRAIL)
     yield Symptom("hold", "degraded", check.past_z >= DEGRADED_Z, degraded, check.past_z <= 0)
-    is_silent = tested.silent_event is not None
-    yield Symptom("hold", "silent", is_silent, partial(reasons.silent_feed, tested), not is_silent)
+    is_heard = tested.silent_event is None
+    yield Symptom("hold", "silent", check.is_still_exposed, partial(reasons.silent_feed, tested), is_heard)
     yield Symptom("warn", "silent", check.is_unheard, partial(reasons.unheard, tested))
     yield Symptom("warn", "imbalance", check.log_imbalance >= bars.check_bar, partial(reasons.imbalance, tested))
     arm = evidence.arms[check.outlier_arm]

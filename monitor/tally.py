@@ -21,9 +21,18 @@ SUMS = record_type("largest_unit", "largest nonzero shift s1 s2 s3 xp p pp ppp n
 X, XX, XXX, Y, YY, YYY, XY, XXY, XYY = range(9)
 MOMENTS = 9
 LAST_CLOSED = 1
-# The clock and the count of exposures at a selector's last event, and the most of each between two of its events.
-# `wait` is the seconds that those most exposures took, and `delay` the median from a unit's enrolment to such an event.
-FEED = record_type("second exposures most_seconds most_exposures wait delay")
+FEED = np.dtype(
+    [
+        ("second", "<i8"),  # the clock at a selector's last event
+        ("exposures", "<i8"),  # how many had come by then
+        ("most_seconds", "<i8"),  # between two of its events
+        ("longest_gap", "<i8"),  # in exposures
+        ("wait", "<i8"),  # the seconds that it took
+        ("usual_gap", "<i8"),  # the second longest, since the longest may have been an outage
+        ("delay", "<i8"),  # the median seconds from a unit's enrolment to the event
+        ("shard_exposures", "<i8"),  # once merged: the present count on the shard that this record is from
+    ]
+)
 EXPOSURES, FIRST_EXPOSED = range(2)
 TOTAL_BEGAN, WINDOWS_BEGAN = range(2)
 TIME_ORIGIN = 1_800_000_000 * SECOND  # near enough for squares of times to keep their seconds
@@ -41,6 +50,7 @@ class Tally(Bundle):
     duplicates: Array  # [1]
     opened: Array  # [stage]: the clock when its first units had come, or 0
     traffic: Array  # the exposures to any experiment, and the clock at the first
+    last_exposed: Array  # [experiment]: the clock
     feeds: Array  # [selector]
     began: Array  # [stage, slot, 2]: the clock when an edited plan added the total, and its windows; or 0
     # The rest is large and travels less often, with its own count of units.
@@ -66,6 +76,7 @@ def empty_tally(layout: Layout) -> Tally:
         duplicates=np.zeros(1, np.int64),
         opened=np.zeros(len(layout.stages), np.int64),
         traffic=np.zeros(2, np.int64),
+        last_exposed=np.zeros(len(layout.names), np.int64),
         feeds=np.zeros(len(layout.tables.selectors), FEED),
         began=np.zeros((len(layout.stages), layout.width, 2), np.int64),
         detail_units=np.zeros(cells, np.int64),

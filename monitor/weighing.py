@@ -34,7 +34,7 @@ def weigh_stages(findings: Findings, tally: Tally, stages: Array, depths: Array,
             if test.role != UNCONTROLLED and test.recent >= 0 and is_current:
                 weigh_late_harm(findings, tally, index, test, findings.late_harms[number])
             if has_past_moved and (test.role == GUARDRAIL or test.role == UNCONTROLLED):
-                weigh_feeds(findings.tables, tally, test, findings.checks[number])
+                weigh_feeds(findings.tables, tally, stage, test, findings.checks[number])
                 weigh_own_past(findings, tally, index, test, findings.checks[number])
             if depth >= TESTS and test.role != UNCONTROLLED:
                 weigh_harm(findings, tally, stage, test, findings.harms[number])
@@ -85,7 +85,7 @@ def _signature(findings: Findings, index: int) -> int:
             check.past_z >= DEGRADED_Z,
             check.outlier_share > 0,
             check.is_unheard != 0,
-            check.silent_feed >= 0,
+            check.is_still_exposed != 0,
         ):
             own = 2 * own + is_present
         bits = 1_000_003 * bits + own

@@ -10,9 +10,10 @@ from monitor.rows import EventCounts
 from monitor.segments import Labels
 
 FORMAT = 1
-MAX_ROWS = 16_384  # at 50 bytes each, a frame stays under 900 KB
+MAX_ROWS = 16_384  # at 54 bytes each, a frame stays under 900 KB
 SOURCE_INDEX = np.dtype("<u2")
 OFFSET = np.dtype("<i8")
+ARRIVAL = np.dtype("<u4")
 
 
 class Position(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -43,9 +44,10 @@ class Frame(msgspec.Struct, frozen=True):
     partitions: dict[str, int]  # of every source topic, whoever reads them; 0 if it does not exist
     spans: list[Span]
     labels: Labels  # what the exposures' segment codes mean
-    rows: bytearray
-    sources: bytearray  # each row's index into spans
-    offsets: bytearray
+    rows: bytearray = bytearray()
+    sources: bytearray = bytearray()  # each row's index into spans
+    offsets: bytearray = bytearray()
+    arrivals: bytearray = bytearray()  # the second at which each reached its source; a backlog's frame spans hours
 
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -57,8 +59,8 @@ def source_name(topic: str, partition: int) -> str:
 
 
 def encode_frames(header: Frame, shards: int, destinations: Array, *columns: Array) -> Iterator[bytes]:
-    """A frame for every shard, from rows, source indices and offsets. An empty one is a heartbeat."""
+    """A frame for every shard, from rows, source indices, offsets and arrivals. An empty one is a heartbeat."""
     for shard in range(shards):
         chosen = np.flatnonzero(destinations == shard)
-        rows, sources, offsets = (column.take(chosen).view(np.uint8).data for column in columns)
-        yield _encode(msgspec.structs.replace(header, rows=rows, sources=sources, offsets=offsets))
+        rows, sources, offsets, arrivals = (column.take(chosen).view(np.uint8).data for column in columns)
+        yield _encode(msgspec.structs.replace(header, rows=rows, sources=sources, offsets=offsets, arrivals=arrivals))

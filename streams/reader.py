@@ -24,7 +24,7 @@ from monitor.segments import Segments
 from streams.broker import EARLIEST, LATEST, REQUEST_TIMEOUT, Broker, Fetched, Partition, open_broker, open_producer
 from streams.cursors import Cursor, Slice, take_in_time_order
 from streams.dead_letters import DeadLetters
-from streams.frames import FORMAT, OFFSET, SOURCE_INDEX, Frame, Span, encode_frames, source_name
+from streams.frames import ARRIVAL, FORMAT, OFFSET, SOURCE_INDEX, Frame, Span, encode_frames, source_name
 from streams.installation import Installation
 from streams.positions import Positions
 from streams.runtime import wall_clock
@@ -132,7 +132,7 @@ class Reader:
             self._pass(cursors[index], each)
         spans = [Span(cursor.name, cursor.sent, cursor.position, cursor.as_of) for cursor in cursors]
         labels = self._selection.segments.labels() if slices else {}
-        header = Frame(FORMAT, self._site.id, self._partitions, spans, labels, bytearray(), bytearray(), bytearray())
+        header = Frame(FORMAT, self._site.id, self._partitions, spans, labels)
         frames = encode_frames(header, self._site.shards, *_columns(cursors, slices))
         async with asyncio.timeout(REQUEST_TIMEOUT):
             topic = self._site.frames_topic
@@ -152,8 +152,8 @@ class Reader:
         cursor.position = replace(before, offset=before.base + passed.end, counts=counts, record_time=passed.time)
 
 
-def _columns(cursors: list[Cursor], slices: list[tuple[int, Slice]]) -> tuple[Array, Array, Array, Array]:
-    """Each row's shard, then the rows, their source indices and their offsets."""
+def _columns(cursors: list[Cursor], slices: list[tuple[int, Slice]]) -> tuple[Array, ...]:
+    """Each row's shard, then the rows, their source indices, their offsets and their arrivals."""
 
     def joined(parts: Iterable[Array], kind: DTypeLike) -> Array:
         return np.concatenate([np.empty(0, np.uint8), *(part.view(np.uint8) for part in parts)]).view(kind)
@@ -163,6 +163,7 @@ def _columns(cursors: list[Cursor], slices: list[tuple[int, Slice]]) -> tuple[Ar
         joined((each.rows for _, each in slices), ROW),
         joined((np.full(len(each.rows), index, SOURCE_INDEX) for index, each in slices), SOURCE_INDEX),
         joined((each.offsets + cursors[index].position.base for index, each in slices), OFFSET),
+        joined((np.full(len(each.rows), max(0, each.time // SECOND), ARRIVAL) for _, each in slices), ARRIVAL),
     )
 
 

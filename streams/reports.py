@@ -8,7 +8,7 @@ import numpy as np
 
 from monitor.compiled import Array
 from monitor.tables import Tables
-from monitor.tally import Tally, add_sums
+from monitor.tally import EXPOSURES, Tally, add_sums
 from monitor.windows import clear_all_closed, set_clock
 
 _INDEX = np.dtype("<i4")
@@ -44,6 +44,7 @@ class _Details(msgspec.Struct):
 
 
 _COUNTS = ("units", "contaminated", "excluded", "unknown_variants", "duplicates")
+_LATEST = ("began", "last_exposed")
 _decode_sums = msgspec.msgpack.Decoder(dict[str, _Sparse]).decode
 _decode_details = msgspec.msgpack.Decoder(_Details).decode
 
@@ -53,40 +54,30 @@ def _raw(array: Array) -> bytearray:
 
 
 def pack_sums(tally: Tally) -> bytes:
-    cells = np.flatnonzero(tally.units)
-    counts = {name: _Sparse.of(getattr(tally, name)) for name in (*_COUNTS, "opened", "traffic")}
-    counts["began"] = _Sparse.of(tally.began.reshape(-1))
-    counts["feeds"] = _Sparse.of(tally.feeds, np.flatnonzero(tally.feeds["second"]))
-    return msgspec.msgpack.encode(
-        counts | {name: _Sparse.of(getattr(tally, name), cells) for name in ("times", "sums", "pairs")}
-    )
+    cells, feeds = np.flatnonzero(tally.units), tally.feeds.copy()
+    feeds["shard_exposures"] = tally.traffic[EXPOSURES]
+    parts = {name: _Sparse.of(getattr(tally, name).reshape(-1)) for name in (*_COUNTS, *_LATEST, "opened")}
+    parts |= {name: _Sparse.of(getattr(tally, name), cells) for name in ("times", "sums", "pairs")}
+    return msgspec.msgpack.encode(parts | {"feeds": _Sparse.of(feeds, np.flatnonzero(feeds["second"]))})
 
 
 def merge_sums(into: Tally, packed: list[bytes]) -> None:
     """Replace the sums of `into` with the shards' merged ones."""
-    for name in (*_COUNTS, "opened", "traffic", "feeds", "began", "times", "sums", "pairs"):
+    for name in (*_COUNTS, *_LATEST, "opened", "feeds", "times", "sums", "pairs"):
         getattr(into, name).view(np.uint8).fill(0)
     for part in map(_decode_sums, packed):
         for name in (*_COUNTS, "times", "pairs"):
             part[name].add_to(getattr(into, name))
+        for name in _LATEST:
+            flat = getattr(into, name).reshape(-1)
+            np.maximum.at(flat, *part[name].like(flat))
         add_sums(into.sums, *part["sums"].like(into.sums))
         stages, opened = part["opened"].like(into.opened)
-        into.opened[stages] = _least_known(into.opened[stages], opened)
-        np.maximum.at(into.began.reshape(-1), *part["began"].like(into.began.reshape(-1)))
-        part["traffic"].add_to(into.traffic)
+        into.opened[stages] = np.where(into.opened[stages], np.minimum(into.opened[stages], opened), opened)
+        # An event is silent if it is so on the shard that heard it last.
         selectors, feeds = part["feeds"].like(into.feeds)
-        merged = into.feeds[selectors]
-        feeds["exposures"] += merged["exposures"]
-        feeds["most_exposures"] += merged["most_exposures"]
-        for name in ("second", "delay"):
-            feeds[name] = np.maximum(merged[name], feeds[name])
-        for name in ("most_seconds", "wait"):
-            feeds[name] = _least_known(merged[name], feeds[name])
-        into.feeds[selectors] = feeds
-
-
-def _least_known(merged: Array, added: Array) -> Array:
-    return np.where(merged, np.minimum(merged, added), added)
+        is_later = feeds["second"] > into.feeds["second"][selectors]
+        into.feeds[selectors[is_later]] = feeds[is_later]
 
 
 def pack_details(tables: Tables, tally: Tally) -> bytes:

@@ -7,7 +7,7 @@ from monitor.clock import StreamClock
 from monitor.fold import Fold
 from monitor.quantities import NEVER, micros
 from monitor.rows import ROW, EventCounts
-from streams.frames import OFFSET, SOURCE_INDEX, Frame, Position, source_name
+from streams.frames import ARRIVAL, OFFSET, SOURCE_INDEX, Frame, Position, source_name
 
 
 class Progress(msgspec.Struct, frozen=True):
@@ -54,14 +54,15 @@ class Shard:
         self.sources.partitions = frame.partitions
 
         if frame.rows:
-            rows = np.frombuffer(frame.rows, ROW)
+            rows, arrivals = np.frombuffer(frame.rows, ROW), np.frombuffer(frame.arrivals, ARRIVAL)
             unseen = np.frombuffer(frame.offsets, OFFSET) >= first_unseen[np.frombuffer(frame.sources, SOURCE_INDEX)]
-            rows = rows if unseen.all() else rows.compress(unseen)
+            if not unseen.all():
+                rows, arrivals = rows.compress(unseen), arrivals.compress(unseen)
             arrived = max(self.sources.as_of.get(span.source, span.as_of) for span in frame.spans)
             if frame.labels:
                 exposures = np.isin(rows["subject"], self.fold.layout.exposure_subjects)
                 rows["value"][exposures] = self.fold.segments.recode(rows["value"][exposures], frame.labels)
-            self.fold.add(rows, arrived)
+            self.fold.add(rows, arrived, arrivals)
             self.changes += 1
             self.clock.observe(rows, arrived)
         if all(frame.partitions.values()):

@@ -58,6 +58,20 @@ def test_a_feed_that_dies_is_noticed_with_no_newcomers():
     assert actions(watched("conversion", events)) == [SILENT]
 
 
+def test_an_earlier_outage_does_not_excuse_the_next():
+    def is_lost(each):
+        return each["event"] == "purchase" and not 2 * HOUR < each["ts"] - T0 < 4.5 * HOUR
+
+    found = actions(watched("soon", without(is_lost, start=HOUR)))
+    assert found == [SILENT, ("resume", "silent"), SILENT]
+
+
+def test_an_experiment_whose_traffic_has_ended_is_not_silent():
+    others = [exposure(second, ARMS[second % 2], T0 + second, "other") for second in range(8 * HOUR)]
+    text = plan(metrics=METRICS) + f"  other: {{ramp: [{EVEN}]}}\n"
+    assert actions(judged(text, HEALTHY + others)) == []
+
+
 def test_failures_that_stop_while_requests_go_on_are_good_news():
     assert actions(watched("failures", without(lambda each: each.get("failed")))) == []
 

@@ -39,6 +39,29 @@ def test_a_flag_that_misses_its_time_by_less_than_a_minute_alarms_nobody(moved):
     assert ABORT in actions(judged(plan(GUARDED, ramp(1)), newcomers(0, moved, treated_buys=0.1)))
 
 
+def test_a_late_flag_is_no_harm_to_a_ratio_that_is_worse_for_young_units():
+    metrics = "metrics: {errors: {kind: ratio, numerator: error, denominator: request, better: lower}}\n"
+    for seed in range(4):
+        rng, events = (
+            random.Random(seed),
+            [each for each in newcomers(seed, lambda t: t >= 30, 150) if "variant" in each],
+        )
+        for unit, ts in [(each["unit"], each["ts"]) for each in events if each["ts"] >= CHANGE]:
+            events += [event("request", unit, ts + 15 * step) for step in range(6)]
+            events += [event("error", unit, ts)] * (rng.random() < 0.3)
+        assert actions(judged(plan("{errors: {tolerance: 20%}}", ramp(1), metrics=metrics), events)) == [ADVANCE]
+
+
+def test_a_gap_in_age_does_not_hide_gross_harm_for_a_whole_conversion_window():
+    metrics = "metrics: {conversion: {kind: conversion, event: purchase, window: 1d}}\n"
+    rng, events = random.Random(1), []
+    for unit in range(18_000):
+        is_treated, ts = unit > 1500 and rng.random() < 0.5, T0 + unit / 5
+        events.append(exposure(unit, ARMS[is_treated], ts))
+        events += [event("purchase", unit, ts + 5)] * (not is_treated and rng.random() < 0.2)
+    assert actions(judged(plan(GUARDED, metrics=metrics), events)) == [("hold", "srm"), ABORT]
+
+
 def test_a_flag_raised_unannounced_is_a_mismatch_and_no_harm():
     one_stage = plan(GUARDED, "{split: {control: 99, treatment: 1}}")
     runs = [actions(judged(one_stage, newcomers(seed, lambda t: t >= 0, seconds=900, rate=20))) for seed in range(6)]
@@ -52,6 +75,8 @@ def test_an_exposure_with_assigned_at_is_judged_by_the_split_of_that_time(dated)
 
     assert actions(judged(plan(GUARDED, ramp(1)), newcomers(1, half_stay_stale))) == [ADVANCE, ("hold", "srm")]
     assert actions(judged(plan(GUARDED, ramp(1)), newcomers(1, half_stay_stale, dated=dated))) == [ADVANCE]
+    late = [each | {"assigned_at": dated(each["ts"])} for each in newcomers(1, lambda t: t >= 20)]
+    assert actions(judged(plan(GUARDED, ramp(1)), late)) == [ADVANCE]
     harmful = newcomers(1, half_stay_stale, seconds=900, treated_buys=0.15, dated=dated)
     assert ABORT in actions(judged(plan(GUARDED, ramp(1), "settle: 1d"), harmful))
 

@@ -1,5 +1,6 @@
 """`rampguard serve` as a process, on real Kafka and Redis."""
 
+import json
 import random
 import time
 
@@ -17,6 +18,7 @@ from tests.helpers import (
     T0,
     actions,
     at,
+    crowd,
     event,
     exposure,
     messages,
@@ -244,6 +246,27 @@ def test_history_is_judged_at_its_end_and_a_lopsided_backlog_is_no_mismatch(depl
     experiment = worker.status()["experiments"]["e"]
     assert_matches(experiment, unit_totals(events, "e", ARMS, METRICS))
     assert experiment["decisions"] == receiver.decisions() == []
+
+
+def test_a_dead_feed_and_late_harm_at_the_end_of_history_are_found(deployment, receiver):
+    def behave(rng, _):
+        return [(name, 0, {}) for name in ("purchase", "error") if rng.random() < 0.3]
+
+    now = int(time.time())
+    events = crowd(18_000, behave, seed=9, start=now - 18_000, gap=1)
+    treated = {each["unit"] for each in events if each.get("variant") == "treatment"}
+    topic, producer = deployment.add_topic("events", 1), deployment.producer(**{"batch.num.messages": 20})
+    for each in events:
+        is_harmed = each["event"] == "purchase" and each["unit"] in treated and each["ts"] > now - 1500
+        if not is_harmed and not (each["event"] == "error" and each["ts"] > now - 1800):
+            for name in ("e", "other") if "variant" in each else ("e",):
+                producer.produce(topic, json.dumps(each | {"experiment": name}), timestamp=int(1000 * each["ts"]))
+    assert not producer.flush(60)
+    other = f"  other: {{guardrails: {{errors: {{}}}}, ramp: [{EVEN}]}}\n"
+    worker = deployment.serve(plan("{conversion: {tolerance: 30%}}") + other + receiver.in_plan())
+    [abort] = eventually(lambda: receiver.decisions("abort"), explain=worker.log)
+    assert (abort["experiment"], abort["details"]["since"] > at(now - 4000)) == ("e", True)
+    assert ("other", "silent") in [(each["experiment"], each["cause"]) for each in receiver.decisions("hold")]
 
 
 def test_lost_units_and_a_missing_topic_hold(deployment, topics, receiver):

@@ -189,6 +189,7 @@ async def test_a_feed_that_died_before_a_restart_is_still_silent_after_it_and_ov
     events = [each for each in events if "variant" in each or each["ts"] < T0 + 5000]
     shards = [Stored(plan()).add([each for each in events if int(each["unit"][1:]) % 3 == n]) for n in range(3)]
     folds = [(await each.save().restart(plan())).fold for each in shards]
+    shards[0].add([exposure("next", "control", T0 + 6000)])
     layout, tally = folds[0].layout, empty_tally(folds[0].layout)
     merge_sums(tally, [pack_sums(fold.tally) for fold in folds])
     merge_details(tally, [pack_details(layout.tables, fold.tally) for fold in folds])
