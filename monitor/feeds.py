@@ -53,7 +53,7 @@ def weigh_feeds(tables: Tables, tally: Tally, stage: Record, test: Record, found
     found.silent_feed, found.is_still_exposed, found.longest_lull, found.longest_wait = -1, False, 0, 0
     for selector in tables.needs[test.first_need : test.end_need]:
         feed = tally.feeds[selector]
-        found.longest_lull = max(found.longest_lull, feed.most_seconds, 2 * feed.delay)
+        found.longest_lull = max(found.longest_lull, feed.most_seconds, 4 * feed.delay)
         found.longest_wait = max(found.longest_wait, feed.wait)
         if _is_silent(tables, tally, feed):
             found.silent_feed, found.silent_since = selector, feed.second

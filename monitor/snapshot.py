@@ -154,7 +154,7 @@ class Restorer:
         tally.duplicates[0] = counters.duplicates
         tally.traffic[:], unheard = (
             counters.traffic,
-            (counters.clock, counters.traffic[EXPOSURES], *[0] * (len(FEED) - 2)),
+            (counters.clock, counters.traffic[EXPOSURES], *[0] * (len(FEED.descr) - 2)),
         )
         tally.feeds[:] = [counters.feeds.get(each.subject, unheard) for each in layout.catalogue.selectors]
         set_clock(tally, counters.clock)
