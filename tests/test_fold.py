@@ -15,7 +15,7 @@ from monitor.quantities import SECOND
 from monitor.tables import NEW, RETURNING, SETTLING
 from monitor.tally import empty_tally
 from streams.reports import merge_sums, pack_sums
-from tests.helpers import ARMS, EVEN, METRICS, METRICS_YAML, at, event, exposure, plan, reported, rows_of
+from tests.helpers import ARMS, EVEN, METRICS, METRICS_YAML, at, event, exposure, plan, reported, rows_of, visitors
 from tests.recount import assert_matches, unit_totals
 
 ONE_STAGE = Layout(parse_plan(plan("{revenue: {}, orders: {}}")))
@@ -193,3 +193,14 @@ def test_keys_follow_the_documented_algorithm(text):
     state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 % 2**64
     state = (state ^ state >> 27) * 0x94D049BB133111EB % 2**64
     assert key_of(text) % 2**64 == state ^ state >> 31
+
+
+def test_a_backlog_folded_at_once_fills_the_windows_as_it_would_have_live():
+    rows = rows_of(visitors(5000, dict.fromkeys(ARMS, 0.3), seed=1, gap=1))
+    at_once, live = Fold(ONE_STAGE), Fold(ONE_STAGE)
+    at_once.add(rows, int(rows["ts"][-1]), rows["ts"] // SECOND)
+    for row in np.split(rows, len(rows)):
+        live.add(row, int(row["ts"][0]))
+    assert len(np.unique(live.tally.windows[0])) > 5
+    assert (at_once.tally.windows == live.tally.windows).all()
+    assert at_once.tally.feeds.tolist() == live.tally.feeds.tolist()

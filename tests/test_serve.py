@@ -18,7 +18,6 @@ from tests.helpers import (
     T0,
     actions,
     at,
-    crowd,
     event,
     exposure,
     messages,
@@ -248,25 +247,18 @@ def test_history_is_judged_at_its_end_and_a_lopsided_backlog_is_no_mismatch(depl
     assert experiment["decisions"] == receiver.decisions() == []
 
 
-def test_a_dead_feed_and_late_harm_at_the_end_of_history_are_found(deployment, receiver):
-    def behave(rng, _):
-        return [(name, 0, {}) for name in ("purchase", "error") if rng.random() < 0.3]
-
+def test_a_feed_that_died_during_the_history_holds_at_its_end(deployment, receiver):
     now = int(time.time())
-    events = crowd(18_000, behave, seed=9, start=now - 18_000, gap=1)
-    treated = {each["unit"] for each in events if each.get("variant") == "treatment"}
+    events = visitors(18_000, dict.fromkeys(ARMS, 0.3), seed=9, start=now - 18_000, gap=1)
     topic, producer = deployment.add_topic("events", 1), deployment.producer(**{"batch.num.messages": 20})
     for each in events:
-        is_harmed = each["event"] == "purchase" and each["unit"] in treated and each["ts"] > now - 1500
-        if not is_harmed and not (each["event"] == "error" and each["ts"] > now - 1800):
-            for name in ("e", "other") if "variant" in each else ("e",):
-                producer.produce(topic, json.dumps(each | {"experiment": name}), timestamp=int(1000 * each["ts"]))
+        if "variant" in each or each["ts"] < now - 1800:
+            producer.produce(topic, json.dumps(each), timestamp=int(1000 * each["ts"]))
     assert not producer.flush(60)
-    other = f"  other: {{guardrails: {{errors: {{}}}}, ramp: [{EVEN}]}}\n"
-    worker = deployment.serve(plan("{conversion: {tolerance: 30%}}") + other + receiver.in_plan())
-    [abort] = eventually(lambda: receiver.decisions("abort"), explain=worker.log)
-    assert (abort["experiment"], abort["details"]["since"] > at(now - 4000)) == ("e", True)
-    assert ("other", "silent") in [(each["experiment"], each["cause"]) for each in receiver.decisions("hold")]
+    worker = deployment.serve(plan() + receiver.in_plan())
+    [hold] = eventually(lambda: receiver.decisions("hold"), explain=worker.log)
+    assert (hold["cause"], hold["details"]["event"]) == ("silent", "purchase")
+    assert at(now - 1900) < hold["details"]["since"] < at(now - 1700)
 
 
 def test_lost_units_and_a_missing_topic_hold(deployment, topics, receiver):
