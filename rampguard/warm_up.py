@@ -7,8 +7,9 @@ from monitor.judge import Judge
 from monitor.layout import Layout
 from monitor.plan_file import parse_plan
 from monitor.quantities import SECOND
+from monitor.restoring import Restorer
 from monitor.rows import EventCounts
-from monitor.snapshot import Restorer, take_counters, take_units
+from monitor.snapshot import take_counters, take_units
 from monitor.status import build_status
 from streams.events import decode_json
 from streams.reports import merge_details, merge_sums, pack_details, pack_sums

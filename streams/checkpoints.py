@@ -15,10 +15,10 @@ from monitor import recent
 from monitor.compiled import Array
 from monitor.fold import Fold
 from monitor.layout import Layout
+from monitor.restoring import Restorer
 from monitor.snapshot import (
     Counters,
     Kind,
-    Restorer,
     count_records,
     saved_columns,
     take_counters,
