@@ -22,8 +22,9 @@ from aiokafka.record.memory_records import MemoryRecords
 EARLIEST, LATEST = -2, -1
 REQUEST_TIMEOUT = 15  # seconds
 _READ_COMMITTED = 1
-_PARTITION_BYTES = 1 << 20
-_RESPONSE_BYTES = 16 << 20
+_PARTITION_BYTES = 4 << 20  # fills the frames during a backlog, and a shard folds a full one faster
+_ENOUGH_BYTES = 1 << 19
+_RESPONSE_BYTES = 32 << 20
 _LENGTH_AND_COUNT = struct.Struct(">8xi45xi")
 _BYTES_BEFORE_LENGTH_COUNTS = 12
 
@@ -114,7 +115,7 @@ class Broker:
         results = dict.fromkeys(offsets, Fetched(errors.LeaderNotAvailableError()))
 
         async def ask(node: int, topics: dict[str, list[tuple[int, int, int]]]) -> None:
-            limits = (int(1000 * wait), _PARTITION_BYTES // 2, _RESPONSE_BYTES)
+            limits = (int(1000 * wait), _ENOUGH_BYTES, _RESPONSE_BYTES)
             try:
                 response = await self._client.send(node, FetchRequest(*limits, _READ_COMMITTED, list(topics.items())))
             except errors.KafkaError as error:
