@@ -132,9 +132,7 @@ def test_harm_is_aborted_and_totals_are_exact_across_a_kill(deployment, topics, 
 def test_every_kind_of_metric_and_the_segments_outlast_a_kill(deployment, topics, receiver):
     rules = "segments: [browser]\nexclude: {where: {staff: true}}\n"
     text = (
-        plan("{basket: {tolerance: 30%}, p95: {}, failure_rate: {}}", extra="alpha: 0.001", metrics=KINDS_YAML)
-        + rules
-        + receiver.in_plan()
+        plan("{basket: {tolerance: 30%}, p95: {}, failure_rate: {}}", metrics=KINDS_YAML) + rules + receiver.in_plan()
     )
     before, after = shoppers(2000, seed=1), shoppers(4000, seed=2, start=T0 + 2000, prefix="v")
     after = [each for each in after if (each.get("variant"), each.get("browser")) != ("treatment", "safari")]
