@@ -5,6 +5,7 @@ import math
 from monitor.ages import age_margin
 from monitor.capped import score_capped
 from monitor.compiled import Array, Record, inner
+from monitor.cut_margin import cut_margin
 from monitor.findings import ADJUSTED, CAPPED, PLAIN, Findings, has_lasted
 from monitor.moments import adjust_by_priors, score_ratio, score_totals
 from monitor.quantiles import quantile
@@ -36,19 +37,21 @@ def _mix(found: Record, method: int, share: float, bets: tuple[float, float, flo
 
 
 @inner
-def _begin_stratum(findings: Findings, tally: Tally, units: Array, stage: Record, test: Record, stratum: int) -> None:
+def _begin_stratum(
+    findings: Findings, tally: Tally, units: Array, stage: Record, test: Record, stratum: int, margin: float
+) -> None:
     control, group = stage.first_cell + stratum * stage.arms, findings.scores.groups[stratum]
     begin_group(group, treated_share(findings.tables, units, control, control + test.arm))
     if group.share:
-        group.margin = age_margin(findings, tally, stage, test, control, math.inf)
+        group.margin = margin + age_margin(findings, tally, stage, test, control, math.inf)
 
 
 @inner
-def weigh_harm(findings: Findings, tally: Tally, stage: Record, test: Record, found: Record) -> None:
+def _place_bets(findings: Findings, tally: Tally, stage: Record, test: Record, margin: float, found: Record) -> None:
     tables, scores, reading = findings.tables, findings.scores, findings.tables.readings[test.tested]
     for stratum in range(stage.strata):
         control = stage.first_cell + stratum * stage.arms
-        _begin_stratum(findings, tally, tally.units, stage, test, stratum)
+        _begin_stratum(findings, tally, tally.units, stage, test, stratum, margin)
         if scores.groups[stratum].share and reading.pair < 0:
             score_totals(tally, control, reading.x, test, scores, stratum)
         elif scores.groups[stratum].share:
@@ -72,7 +75,7 @@ def weigh_harm(findings: Findings, tally: Tally, stage: Record, test: Record, fo
     if test.capping != NO_CAP:
         for stratum in range(stage.strata):
             control = stage.first_cell + stratum * stage.arms
-            _begin_stratum(findings, tally, tally.detail_units, stage, test, stratum)
+            _begin_stratum(findings, tally, tally.detail_units, stage, test, stratum, margin)
             if scores.groups[stratum].share:
                 score_capped(tables, tally, control, test, scores, stratum)
         bets = settle_bets(scores, stage.strata)
@@ -84,6 +87,13 @@ def weigh_harm(findings: Findings, tally: Tally, stage: Record, test: Record, fo
         found.log_evidence += LOG_STAGE_SHARE
         found.log_steady += LOG_STAGE_SHARE
 
+
+@inner
+def weigh_harm(findings: Findings, tally: Tally, stage: Record, test: Record, found: Record) -> None:
+    reading = findings.tables.readings[test.tested]
+    _place_bets(findings, tally, stage, test, 0.0, found)
+    if reading.values >= 0 and found.log_evidence > 0:
+        _place_bets(findings, tally, stage, test, cut_margin(tally, stage, test, reading), found)
     is_seen = max(found.log_evidence, found.log_typical) >= test.bar
     if not has_lasted(findings, found, is_seen) and is_seen and _arrives_unevenly(findings, tally, stage, test):
         found.log_evidence = found.log_steady = found.log_typical = 0.0

@@ -5,7 +5,7 @@ A cut follows the values of all arms together, so it says nothing about who is t
 
 import math
 
-from monitor.compiled import Array, Record, bits_of, float_from_bits, inlined, inner, record_type
+from monitor.compiled import Array, bits_of, float_from_bits, inlined, inner, record_type
 
 # 32 buckets an octave from 2^-16 to 2^50, on both sides of 0 and in the order of their values.
 _SHIFT = 52 - 5
@@ -64,25 +64,25 @@ def share_below(histogram: Array, value: float) -> float:
 
 
 @inner
-def _move_cut(values: Array, first_row: int, rows: int, cut: Record, q: float) -> None:
-    """To the cut whose odds are nearest q's. Where values tie, the quantile itself may leave no tail."""
+def nearest_cut(values: Array, first_row: int, rows: int, q: float) -> tuple[int, int]:
+    """The cut whose odds are nearest q's, and the count of values. With ties, the quantile may leave no tail."""
     total = 0
     for row in range(first_row, first_row + rows):
         total += count_up_to(values[row], VALUE_BUCKETS)
-    seen, nearest = 0, math.inf
+    cut, seen, nearest = 0, 0, math.inf
     for bucket in range(VALUE_BUCKETS):
         before = seen
         for row in range(first_row, first_row + rows):
             seen += values[row, bucket]
         if seen == total:
             if before == 0:
-                cut.bucket = bucket - int(q < 0.5)
+                cut = bucket - int(q < 0.5)
             break
         if seen > before:
             odds = seen * (1 - q) / ((total - seen) * q)
             if max(odds, 1 / odds) < nearest:
-                cut.bucket, nearest = bucket, max(odds, 1 / odds)
-    cut.events, cut.due = total, total + 1 + total // 4
+                cut, nearest = bucket, max(odds, 1 / odds)
+    return cut, total
 
 
 @inner
@@ -94,5 +94,6 @@ def add_value(values: Array, cuts: Array, first_row: int, rows: int, row: int, v
     values[first_row + row, bucket] += 1
     cut.events += 1
     if cut.events >= cut.due:
-        _move_cut(values, first_row, rows, cut, q)
+        cut.bucket, cut.events = nearest_cut(values, first_row, rows, q)
+        cut.due = cut.events + 1 + cut.events // 4
     return 1.0 if (bucket > cut.bucket) == (q >= 0.5) else 0.0

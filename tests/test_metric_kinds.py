@@ -6,10 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from monitor.evidence import Freshness
 from monitor.fold import Fold
+from monitor.judge import Judge
 from monitor.keys import shard_of
 from monitor.layout import Layout
 from monitor.plan_file import parse_plan
+from monitor.quantities import SECOND
 from monitor.tally import empty_tally
 from streams.files import read_file
 from streams.reports import merge_details, merge_sums, pack_details, pack_sums
@@ -197,3 +200,29 @@ def test_any_split_order_or_duplication_gives_the_recount(exposed, happened, sha
         status = reported(TWO_STAGES, merged, start)
         assert_levels(status["experiments"]["e"], KINDS, enrolled(events, "e", ARMS, start, end))
     assert status["events"]["duplicates"] == sum("id" in each for each in repeats)
+
+
+def judged_one_arm_at_a_time(events, first_arm):
+    """As when exposures are keyed by variant, and a backlog of them is read after its metrics."""
+    fold = Fold(Layout(parse_plan(shop_plan(["p95"]))))
+    in_order = sorted(events, key=lambda each: ("variant" in each, each.get("variant") != first_arm, each["ts"]))
+    fold.add(selected(fold, in_order), arrived=T0 * SECOND)
+    judge = Judge(fold.layout)
+    judge.weigh(fold.tally, [0], T0 * SECOND)
+    return [each.action for each in judge.decide(["e"], fold.tally, T0 * SECOND, Freshness())]
+
+
+@pytest.mark.parametrize("first_arm", ARMS)
+@pytest.mark.parametrize("drift", [-1, 1])
+def test_a_quantile_is_not_swayed_by_which_arm_is_read_first(first_arm, drift):
+    def traffic(seed, slowdown):
+        clock = iter(range(8000))
+
+        def behave(rng, is_treated):
+            latency = rng.lognormvariate(5 + drift * next(clock) / 8000, 0.5)
+            yield "request", 0, {"value": latency * (slowdown if is_treated else 1), "status": 200}
+
+        return crowd(8000, behave, seed, gap=0.01)
+
+    assert [seed for seed in range(6) if "abort" in judged_one_arm_at_a_time(traffic(seed, 1), first_arm)] == []
+    assert "abort" in judged_one_arm_at_a_time(traffic(0, 1.5), first_arm)
