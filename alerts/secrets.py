@@ -1,4 +1,4 @@
-"""Read a receiver's secret from the environment or a file, and refuse one that cannot work."""
+"""Read a receiver's or flag service's secret from the environment or a file, and refuse one that cannot work."""
 
 import base64
 import binascii
@@ -6,6 +6,7 @@ import os
 import re
 from pathlib import Path
 
+from monitor.flags import FlagService
 from monitor.receivers import Receiver
 
 MIN_SIGNING_BYTES = 24
@@ -15,6 +16,9 @@ _FORMS = {
     "pagerduty": (rb"[!-~]{32}", "the 32 characters of an Events API v2 integration key"),
     "slack": (rb"https?://[\w.-]+(:\d{1,5})?/[!-~]+", "the URL of an incoming webhook"),
     "grafana": (rb"[!-~]+", "a service account's token"),
+    "unleash": (rb"[!-~]+", "a personal or service account's token"),
+    "launchdarkly": (rb"[!-~]+", "an API access token"),
+    "growthbook": (rb"[!-~]+", "a secret key or personal access token"),
 }
 
 
@@ -22,23 +26,24 @@ class SecretError(Exception):
     pass
 
 
-def load_secret(name: str, receiver: Receiver, plan_folder: Path) -> bytes:
-    """Empty if the receiver needs none."""
-    if receiver.secret_env is None and receiver.secret_file is None:
+def load_secret(name: str, holder: Receiver | FlagService, plan_folder: Path) -> bytes:
+    """Empty if it needs none."""
+    if not holder.has_secret:
         return b""
-    place = receiver.secret_env or str(plan_folder / str(receiver.secret_file))
+    whose = f"{'receiver' if isinstance(holder, Receiver) else 'flag service'} {name}"
+    place = holder.secret_env or str(plan_folder / str(holder.secret_file))
     try:
-        text = (os.environ[place].encode() if receiver.secret_env else Path(place).read_bytes()).strip()
+        text = (os.environ[place].encode() if holder.secret_env else Path(place).read_bytes()).strip()
     except (KeyError, OSError, ValueError):
         text = None
-    missing = "is not set" if receiver.secret_env else "cannot be read"
-    if receiver.kind == "webhook":
+    missing = "is not set" if holder.secret_env else "cannot be read"
+    if holder.kind == "webhook":
         if text is None:
-            raise SecretError(f"receiver {name}: its secret {place} {missing}; {_HOW_TO_MAKE_ONE}")
-        return _signing_key(text, f"receiver {name}: {place}")
+            raise SecretError(f"{whose}: its secret {place} {missing}; {_HOW_TO_MAKE_ONE}")
+        return _signing_key(text, f"{whose}: {place}")
     # The place is not repeated: a key pasted there by mistake cannot be told from a name.
-    where = f"receiver {name}: {'the variable in secret_env' if receiver.secret_env else 'the file in secret_file'}"
-    pattern, form = _FORMS[receiver.kind]
+    where = f"{whose}: {'the variable in secret_env' if holder.secret_env else 'the file in secret_file'}"
+    pattern, form = _FORMS[holder.kind]
     if text is None or not re.fullmatch(pattern, text):
         raise SecretError(f"{where} {f'{missing}; it ' if text is None else ''}must hold {form}")
     return text

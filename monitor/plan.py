@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, HttpUrl, model_validator
 
+from monitor.flags import Flag, FlagService, Ramp, flag_problems
 from monitor.metrics import PER_UNIT_KINDS, Metric, Where
 from monitor.quantities import (
     ALWAYS,
@@ -64,6 +65,7 @@ class Defaults(Section):
     owner: Name | None = None
     link: HttpUrl | None = None
     runbook: HttpUrl | None = None
+    flag: Annotated[Flag | None, BeforeValidator(lambda given: None if given == "off" else given)] = None
 
 
 class Experiment(Defaults):
@@ -125,6 +127,7 @@ class Plan(Section):
     defaults: Defaults = Defaults()
     experiments: dict[Name, Experiment] = Field(min_length=1)
     receivers: dict[Name, Receiver] = {}
+    flag_services: dict[Name, FlagService] = {}
     segments: list[Name] = Field(default=[], max_length=MAX_SEGMENTS)
     exclude: Exclusion = Exclusion()
     lateness: Duration = timedelta(minutes=10)
@@ -145,6 +148,11 @@ class Plan(Section):
         """The receivers that the outbox owes such a decision. The experiment may have left the plan."""
         owner = self.experiments[experiment].owner if experiment in self.experiments else None
         return [name for name, receiver in self.receivers.items() if receiver.is_owed(action, owner)]
+
+    def flag_service_of(self, experiment: str) -> str | None:
+        """The name of the service that holds the experiment's flag, if it has one."""
+        flag = self.experiments[experiment].flag
+        return flag.service_among(self.flag_services) if flag else None
 
     def metrics_of(self, experiment: Experiment) -> list[str]:
         if experiment.metrics is None:
@@ -176,6 +184,12 @@ class Plan(Section):
             if (count := len(self.metrics_of(experiment))) > MAX_METRICS_PER_EXPERIMENT:
                 problem = f"follows {count} metrics and the limit is {MAX_METRICS_PER_EXPERIMENT}"
                 yield ("experiments", name), f"{problem}; list the ones it needs under its own `metrics` key"
+        ramps = {
+            name: Ramp(each.flag, each.arms, [stage.split for stage in each.ramp])
+            for name, each in self.experiments.items()
+            if each.flag
+        }
+        yield from ((("experiments", *place), problem) for place, problem in flag_problems(self.flag_services, ramps))
 
     def _floors_without_windows(self, experiment: Experiment) -> Iterator[str]:
         for name, guardrail in experiment.guardrails.items():
@@ -202,7 +216,7 @@ def _named_metrics(settings: Defaults) -> Iterator[tuple[Place, str]]:
 
 
 def _with_defaults(own: dict[str, Any], shared: dict[str, Any]) -> dict[str, Any]:
-    """Guardrails merge key by key, and `off` drops a shared one. Any other key replaces the default."""
+    """Guardrails and the flag merge key by key, and `off` drops a shared one. Any other key replaces the default."""
     guardrails = dict(shared.get("guardrails", {}))
     for metric, settings in own.get("guardrails", {}).items():
         if metric in guardrails and settings == "off":
@@ -211,4 +225,7 @@ def _with_defaults(own: dict[str, Any], shared: dict[str, Any]) -> dict[str, Any
             guardrails[metric] = (guardrails.get(metric) or {}) | (settings or {})
         else:
             guardrails[metric] = settings
-    return shared | own | {"guardrails": guardrails}
+    merged = shared | own | {"guardrails": guardrails}
+    if isinstance(shared.get("flag"), dict) and isinstance(own.get("flag"), dict):
+        merged["flag"] = shared["flag"] | own["flag"]
+    return merged

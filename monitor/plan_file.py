@@ -146,6 +146,9 @@ def _problems(errors: list[ErrorDetails]) -> Iterator[tuple[Place, str]]:
 _EXAMPLES: dict[str | int, str] = {
     "guardrails": "{conversion: {tolerance: 5%}, revenue: {}}",
     "ramp": "[{split: {control: 50, treatment: 50}}]",
+    "flag": "{service: main, key: new-checkout}",
+    "variants": "{control: old, treatment: new}",
+    "flag_services": "{main: {kind: flagd}}",
     "where": "{country: NL, status: {min: 500}}",
     "parts": "{revenue: 1, errors: -0.5}",
     "metrics": "{conversion: {kind: conversion, event: purchase}}",

@@ -5,7 +5,8 @@ from typing import Literal
 
 from pydantic import Field, HttpUrl
 
-from monitor.section import Name, Place, Section
+from monitor.secret_place import SecretPlace
+from monitor.section import Name, Place
 
 Action = Literal["abort", "hold", "resume", "advance", "complete", "warn"]
 Severity = Literal["critical", "error", "warning", "info"]
@@ -28,12 +29,10 @@ _SECRET_OF = {
 }
 
 
-class Receiver(Section):
+class Receiver(SecretPlace):
     kind: Literal["webhook", "alertmanager", "pagerduty", "slack", "grafana"]
     url: HttpUrl | None = None
     replicas: list[HttpUrl] | None = Field(default=None, min_length=1)
-    secret_env: Name | None = None
-    secret_file: str | None = None
     actions: list[Action] | None = Field(default=None, min_length=1)
     severities: list[Severity] | None = Field(default=None, min_length=1)
     owners: list[Name] | None = Field(default=None, min_length=1)
@@ -61,7 +60,7 @@ class Receiver(Section):
 
     def contradictions(self) -> Iterator[tuple[Place, str]]:
         yield from self._address_problems()
-        yield from self._secret_problems()
+        yield from self.secret_problems(_SECRET_OF[self.kind], is_optional=self.kind == "alertmanager")
         if self.actions and self.kind != "webhook":
             yield ("actions",), "is for webhooks only; choose with `severities`"
         if self.is_pager and "info" in (self.severities or ()):
@@ -78,16 +77,3 @@ class Receiver(Section):
             yield ("url",), "is required; add it"
         elif self.kind != "webhook" and any(url.username or url.password for url in self.urls):
             yield (), "has credentials in a URL; keep them where secret_env or secret_file says"
-
-    def _secret_problems(self) -> Iterator[tuple[Place, str]]:
-        places = (self.secret_env is not None) + (self.secret_file is not None)
-        if places == 2 or (places == 0 and self.kind != "alertmanager"):
-            yield (), f"say where the {_SECRET_OF[self.kind]} is with exactly one of secret_env and secret_file"
-        elif _looks_secret(self.secret_env):
-            yield ("secret_env",), "takes the name of an environment variable, not the secret itself"
-        elif _looks_secret(self.secret_file):
-            yield ("secret_file",), "takes the path of a file, not the secret itself"
-
-
-def _looks_secret(place: str | None) -> bool:
-    return (place or "").startswith(("whsec_", "glsa_", "http://", "https://"))
