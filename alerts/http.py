@@ -1,9 +1,10 @@
-"""The one HTTP request that every receiver makes, and what its answer means."""
+"""The one HTTP request that every receiver and switch makes, and what its answer means."""
 
 from collections.abc import Container, Mapping
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from http import HTTPStatus
+from typing import NamedTuple
 
 import aiohttp
 import msgspec
@@ -19,6 +20,44 @@ def below(base: HttpUrl, path: str) -> str:
     return f"{str(base).rstrip('/')}/{path}"
 
 
+class Answer(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+
+    @property
+    def is_success(self) -> bool:
+        return 200 <= self.status < 300
+
+    @property
+    def retry_after(self) -> float:
+        return _seconds_to_wait(self.headers.get("retry-after", ""))
+
+
+async def request(
+    session: aiohttp.ClientSession,
+    method: str,
+    url: str,
+    message: object = None,
+    headers: Mapping[str, str] | None = None,
+    most_bytes: int = 0,
+) -> Answer:
+    """Send JSON, and read the answer's body up to `most_bytes`. Raises DeliveryFailed if there is no answer."""
+    sent = None if message is None else msgspec.json.encode(message)
+    headers = {"content-type": "application/json", **(headers or {})}
+    body = bytearray()
+    try:
+        async with session.request(
+            method, url, data=sent, headers=headers, allow_redirects=False, timeout=TIMEOUT
+        ) as response:
+            while len(body) < most_bytes and (more := await response.content.read(most_bytes - len(body))):
+                body += more
+            return Answer(response.status, response.headers, bytes(body))
+    except (aiohttp.ClientError, OSError, UnicodeError) as error:
+        # Only the kind of error: its text can hold the URL, which can be a secret.
+        raise DeliveryFailed(type(error).__name__) from None
+
+
 async def post(
     session: aiohttp.ClientSession,
     url: str,
@@ -28,17 +67,10 @@ async def post(
     pause_if_limited: float = 0,
 ) -> None:
     """Post JSON, or raise DeliveryFailed. `pause_if_limited` is for a 429 without Retry-After."""
-    body, headers = msgspec.json.encode(message), {"content-type": "application/json", **(headers or {})}
-    try:
-        async with session.post(url, data=body, headers=headers, allow_redirects=False, timeout=TIMEOUT) as response:
-            status, pause = response.status, _seconds_to_wait(response.headers.get("retry-after", ""))
-    except (aiohttp.ClientError, OSError, UnicodeError) as error:
-        # Only the kind of error: its text can hold the URL, which can be a secret.
-        raise DeliveryFailed(type(error).__name__) from None
-    if status == HTTPStatus.TOO_MANY_REQUESTS:
-        pause = pause or pause_if_limited
-    if not 200 <= status < 300:
-        raise DeliveryFailed(f"HTTP {status}", pause, is_final=status in final_statuses)
+    answer = await request(session, "POST", url, message, headers)
+    if not answer.is_success:
+        pause = answer.retry_after or pause_if_limited * (answer.status == HTTPStatus.TOO_MANY_REQUESTS)
+        raise DeliveryFailed(f"HTTP {answer.status}", pause, is_final=answer.status in final_statuses)
 
 
 def _seconds_to_wait(retry_after: str) -> float:

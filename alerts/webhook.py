@@ -12,18 +12,22 @@ from monitor.decisions import Decision
 _FINAL = {410}
 
 
+def signed(
+    secret: bytes, identity: str, kind: str, timestamp: object, data: object
+) -> tuple[msgspec.Raw, dict[str, str]]:
+    """A message's body and headers."""
+    body, now = msgspec.json.encode({"type": kind, "timestamp": timestamp, "data": data}), datetime.now(UTC)
+    return msgspec.Raw(body), {
+        "webhook-id": identity,
+        "webhook-timestamp": str(int(now.timestamp())),
+        "webhook-signature": Signer(secret).sign(identity, now, body.decode()),
+    }
+
+
 class Webhook:
     def __init__(self, url: str, secret: bytes, session: aiohttp.ClientSession) -> None:
-        self._url, self._signer, self._session = url, Signer(secret), session
+        self._url, self._secret, self._session = url, secret, session
 
     async def send(self, decision: Decision) -> None:
-        body = msgspec.json.encode(
-            {"type": f"experiment.{decision.action}", "timestamp": decision.ts, "data": decision}
-        )
-        now = datetime.now(UTC)
-        headers = {
-            "webhook-id": decision.id,
-            "webhook-timestamp": str(int(now.timestamp())),
-            "webhook-signature": self._signer.sign(decision.id, now, body.decode()),
-        }
-        await post(self._session, self._url, msgspec.Raw(body), _FINAL, headers)
+        body, headers = signed(self._secret, decision.id, f"experiment.{decision.action}", decision.ts, decision)
+        await post(self._session, self._url, body, _FINAL, headers)

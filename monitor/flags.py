@@ -14,6 +14,7 @@ Split = Mapping[str, float]  # percent of traffic, by arm
 
 WHOLE_WITHIN = 0.05  # thirds are written 33.33 or 33.34
 FINEST_SHARE = 0.001  # percent of traffic, in LaunchDarkly and in the flagd definition
+NOT_ENROLLED = "not-enrolled"  # the flagd variant of users who are outside the experiment
 
 _KEYS_OF = {  # required, then optional
     "unleash": ({"url", "secret", "environment"}, {"project"}),
@@ -99,6 +100,15 @@ class Flag(Section):
         return {arm: round(share, 6) for arm, share in split.items() if round(share, 6)}
 
 
+def whole_parts(shares: Split, whole: int) -> dict[str, int]:
+    """Integers in proportion to `shares` that add up to `whole`; the largest remainders are rounded up."""
+    exact = {name: whole * share / sum(shares.values()) for name, share in shares.items()}
+    parts = {name: math.floor(part) for name, part in exact.items()}
+    for name in sorted(exact, key=lambda name: parts[name] - exact[name])[: whole - sum(parts.values())]:
+        parts[name] += 1
+    return parts
+
+
 class Ramp(NamedTuple):
     """What the checks need of an experiment that has a flag."""
 
@@ -136,6 +146,8 @@ def _key_problems(name: str, ramp: Ramp, kind: str) -> Iterator[tuple[Place, str
         yield ("flag",), "the experiment's name cannot be a flag's key; add `key`"
     if flag.rule and kind in ("webhook", "flagd"):
         yield ("flag", "rule"), f"is not used for {kind}; remove it"
+    if kind == "flagd" and NOT_ENROLLED in ramp.arms:
+        yield ("ramp",), f"{NOT_ENROLLED!r} is the flagd variant of users outside the experiment; rename that arm"
     for arm in flag.variants:
         if arm not in ramp.arms:
             yield ("flag", "variants", arm), f"{arm!r} is in no split; {suggest(arm, ramp.arms)}"
@@ -147,18 +159,23 @@ def _ramp_problems(ramp: Ramp, kind: str) -> Iterator[tuple[Place, str]]:
     if kind == "launchdarkly" and ramp.flag.outside == "excluded":
         yield ("flag", "outside"), "a LaunchDarkly rollout leaves nobody out; write `outside: control`"
         return
+    is_plain_rollout = len(ramp.arms) == 2 and not ramp.flag.has_control_inside
+    if kind == "growthbook" and not is_plain_rollout and any(split != ramp.splits[0] for split in ramp.splits):
+        needs = "one treatment, `ramps_by: rollout` and `outside: control`"
+        yield ("ramp",), f"GrowthBook can be ramped only by a rollout rule, with {needs}; use that, or keep one split"
+        return
     first: dict[str, float] = {}
     for number, split in enumerate(ramp.splits):
         weights = ramp.flag.rollout_for(split, ramp.arms[0]).weights
         first = first or weights
-        if problem := inexpressible(ramp.flag, kind, split, ramp.arms[0]):
+        if problem := _inexpressible(ramp.flag, kind, split, ramp.arms[0]):
             yield ("ramp", number, "split"), problem
         elif ramp.flag.ramps_by == "rollout" and len(weights) > 1 and not _are_alike(weights, first):
             problem = "changes the proportions within the rollout; keep them, or write `ramps_by: weights` under `flag`"
             yield ("ramp", number, "split"), problem
 
 
-def inexpressible(flag: Flag, kind: str, split: Split, control: str) -> str | None:
+def _inexpressible(flag: Flag, kind: str, split: Split, control: str) -> str | None:
     """Why such a flag cannot serve the split, with the likely fix."""
     total, rollout = sum(split.values()), flag.rollout_for(split, control)
     if flag.outside == "control" and total < 100 - WHOLE_WITHIN:

@@ -108,4 +108,8 @@ def run(arguments: Namespace) -> int:
         print(f"\n{name} (alpha {experiment.alpha:g})", *_rules(plan, experiment), sep="\n  ")
     if notes := list(caveats(plan)):
         print("", *(f"Note: {note}." for note in notes), sep="\n")
+    if arguments.live:
+        from rampguard.check_live import check_flags  # the HTTP client is slow to import
+
+        return 0 if check_flags(plan, arguments.plan.parent) else 1
     return 0

@@ -39,6 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     serve = command("serve", "watch Kafka topics and send decisions", _SERVE_HELP)
     for each in (check, replay, serve):
         each.add_argument("plan", type=Path, metavar="PLAN", help="the plan, in YAML")
+    check.add_argument("--live", action="store_true", help="also try each flag's credentials, permissions and shape")
     replay.add_argument("files", type=Path, metavar="FILE", nargs="+", help="JSON Lines or CSV, plain or .gz")
     replay.add_argument("--json", action="store_true", help="print the status document")
     replay.add_argument("--rejects", type=Path, metavar="OUT", help="write malformed events here, with reasons")

@@ -47,13 +47,13 @@ class Switch(Protocol):
     read_gap: float  # seconds to leave between routine reads, over all the flags of its service
 
     async def read(self) -> FlagState | None:
-        """None if this switch cannot be read. A flag that is off is reported so whatever its shape."""
+        """None if this switch cannot be read. A flag that is off may have any shape, if off means the control."""
 
     async def set_split(self, split: Split, change: Change) -> None:
         """Leaves a flag that is off, off."""
 
     async def switch_off(self, change: Change) -> None:
-        """One request, which needs no read and waits for no allowance."""
+        """One request, which needs no read and waits for no other."""
 
     async def switch_on(self, change: Change) -> None: ...
 
