@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint services services-stop bench bench-latency bench-look calibrate lock
+.PHONY: demo test test-flags lint services services-stop bench bench-latency bench-look calibrate lock
 
 demo: $(READY)
 	@$(BIN)/rampguard demo
 
 test: lint
 	$(BIN)/pytest
+
+test-flags: $(READY)
+	$(BIN)/pytest tests/live/test_*.py $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

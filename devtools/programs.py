@@ -1,4 +1,4 @@
-"""Find Java, Maven, Redis, Alertmanager and the Kafka jars, fetching whichever is missing."""
+"""Find the servers that tests run, and what those need, fetching whichever is missing."""
 
 import hashlib
 import os
@@ -16,7 +16,11 @@ PACKAGES = {
     "java": ("openjdk=17", "default-jre-headless"),
     "mvn": ("maven", "maven"),
     "prometheus-alertmanager": (None, "prometheus-alertmanager"),
+    "node": ("nodejs=20", "nodejs"),
+    "npm": ("nodejs=20", "npm"),
+    "postgres": ("postgresql", "postgresql"),
 }
+UNLEASH_VERSION = "7.5.1"  # later ones need Node.js 22
 
 
 def program(command: str) -> str:
@@ -36,7 +40,8 @@ def program(command: str) -> str:
         ", or install micromamba so that it can be fetched, or set RAMPGUARD_KAFKA and RAMPGUARD_REDIS to servers "
         "that are running"
     )
-    raise RuntimeError(f"{command} is missing. Install it (Debian: {debian_package}){otherwise * bool(conda_package)}.")
+    is_replaceable = command in ("redis-server", "java", "mvn")
+    raise RuntimeError(f"{command} is missing. Install it (Debian: {debian_package}){otherwise * is_replaceable}.")
 
 
 def kafka_classpath() -> str:
@@ -55,5 +60,24 @@ def kafka_classpath() -> str:
     return str(jars / "*")
 
 
+def unleash_script() -> Path:
+    folder = CACHE / f"unleash-{UNLEASH_VERSION}"
+    if not folder.exists():
+        partial = CACHE / "unleash.partial"
+        partial.mkdir(parents=True, exist_ok=True)
+        program("node")
+        fetch = [program("npm"), "install", f"--prefix={partial}", "--ignore-scripts", "--no-audit", "--no-fund"]
+        subprocess.run(
+            [*fetch, f"unleash-server@{UNLEASH_VERSION}"],
+            check=True,
+            stdout=sys.stderr,
+            env=os.environ | {"PATH": _search_path()},
+        )
+        partial.rename(folder)
+    return folder / "node_modules" / "unleash-server" / "dist" / "server.js"
+
+
 def _search_path() -> str:
-    return os.pathsep.join([os.environ["PATH"], *(str(CACHE / command / "bin") for command in PACKAGES)])
+    fetched = (CACHE / command / "bin" for command in PACKAGES)
+    debian_postgres = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
+    return os.pathsep.join(map(str, [os.environ["PATH"], *fetched, *debian_postgres]))

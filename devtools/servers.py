@@ -58,13 +58,13 @@ def start_kafka(folder: Path, port: int, detach: bool = False) -> Server:
         capture_output=True,
     )
     command = [*java, "kafka.Kafka", str(properties)]
-    return Server(f"127.0.0.1:{port}", _launch(command, folder / "kafka.log", "Kafka Server started", detach))
+    return Server(f"127.0.0.1:{port}", launch(command, folder / "kafka.log", "Kafka Server started", detach))
 
 
 def start_redis(folder: Path, port: int, detach: bool = False) -> Server:
     command = [program("redis-server"), "--bind", "127.0.0.1", "--port", str(port), "--dir", str(folder)]
     command += ["--save", "", "--appendonly", "yes"]
-    process = _launch(command, folder / "redis.log", "Ready to accept connections", detach)
+    process = launch(command, folder / "redis.log", "Ready to accept connections", detach)
     return Server(f"redis://127.0.0.1:{port}", process)
 
 
@@ -74,7 +74,7 @@ def start_alertmanager(folder: Path, port: int, notify: str) -> Server:
     config.write_text(ALERTMANAGER_CONFIG.format(notify=notify))
     command = [program("prometheus-alertmanager"), f"--config.file={config}", f"--storage.path={folder}"]
     command += [f"--web.listen-address=127.0.0.1:{port}", "--cluster.listen-address="]
-    return Server(f"http://127.0.0.1:{port}", _launch(command, folder / "alertmanager.log", "Listening on", False))
+    return Server(f"http://127.0.0.1:{port}", launch(command, folder / "alertmanager.log", "Listening on", False))
 
 
 @contextmanager
@@ -98,10 +98,10 @@ def address_of(variable: str, start: Callable[[Path, int], Server]) -> Iterator[
             yield server.address
 
 
-def _launch(command: list[str], log: Path, ready_line: str, detach: bool) -> subprocess.Popen[bytes]:
+def launch(command: list[str], log: Path, ready_line: str, detach: bool, **options) -> subprocess.Popen[bytes]:
     with log.open("wb") as output:
         process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=detach
+            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=detach, **options
         )
     deadline = time.monotonic() + 120
     while ready_line not in log.read_text(errors="replace"):

@@ -1,9 +1,12 @@
 from contextlib import closing
 
+import aiohttp
 import pytest
 from hypothesis import settings
 
 from devtools.deployment import Deployment
+from devtools.flag_hook import FlagHook
+from devtools.flag_stand_ins import GrowthBook, LaunchDarkly
 from devtools.receiver import SECRET, Receiver
 from devtools.servers import address_of, start_kafka, start_redis
 from devtools.stand_ins import Grafana, PagerDuty, Slack
@@ -53,3 +56,27 @@ def slack():
 def grafana():
     with closing(Grafana()) as server:
         yield server
+
+
+@pytest.fixture
+def flag_hook():
+    with closing(FlagHook()) as server:
+        yield server
+
+
+@pytest.fixture
+def launchdarkly():
+    with closing(LaunchDarkly()) as server:
+        yield server
+
+
+@pytest.fixture
+def growthbook():
+    with closing(GrowthBook()) as server:
+        yield server
+
+
+@pytest.fixture
+async def session():
+    async with aiohttp.ClientSession() as session:
+        yield session

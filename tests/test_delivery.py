@@ -31,12 +31,6 @@ def quick_retries(monkeypatch):
 
 
 @pytest.fixture
-async def session():
-    async with aiohttp.ClientSession() as session:
-        yield session
-
-
-@pytest.fixture
 def pager():
     with closing(Receiver()) as pager:
         yield pager
