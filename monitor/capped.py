@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from monitor.buckets import BUCKET_VALUES, BUCKETS_PER_SIGN, SIGNED_AXIS, bucket_of, value_on_axis
-from monitor.compiled import Record, inner, unsigned
+from monitor.compiled import Record, inner
 from monitor.scores import Scores, set_levels
 from monitor.tables import Tables
 from monitor.tally import Tally
@@ -59,13 +59,13 @@ def _bin_totals(
     for sign in range(signs):
         for step in steps:
             bucket = step + sign * BUCKETS_PER_SIGN
-            nonzero += tally.bins[unsigned(control + bucket)] + tally.bins[unsigned(treated + bucket)]
+            nonzero += tally.bins[control + bucket] + tally.bins[treated + bucket]
     size, seen, magnitude = 0, 0, 0.0
     for step in steps:
         is_below_cap = seen < _CAP_QUANTILE * nonzero
         for sign in range(signs):
             bucket = step + sign * BUCKETS_PER_SIGN
-            count = tally.bins[unsigned(control + bucket)] + tally.bins[unsigned(treated + bucket)]
+            count = tally.bins[control + bucket] + tally.bins[treated + bucket]
             if count:
                 if is_below_cap:
                     magnitude = np.rint(BUCKET_VALUES[step]) if is_whole else BUCKET_VALUES[step]
@@ -84,7 +84,7 @@ def _bin_ratios(tally: Tally, control: int, treated: int, pair: Record, scores: 
     for row in range(pair.x_size):
         first, in_row = row * pair.y_size, 0
         for bucket in range(first, first + pair.y_size):
-            in_row += tally.bins[unsigned(control + bucket)] + tally.bins[unsigned(treated + bucket)]
+            in_row += tally.bins[control + bucket] + tally.bins[treated + bucket]
         scores.margins[0, row if row <= BUCKETS_PER_SIGN else row - BUCKETS_PER_SIGN] += in_row
         for column in range(pair.y_size if in_row else 0):
             count = tally.bins[control + first + column] + tally.bins[treated + first + column]

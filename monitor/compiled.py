@@ -1,7 +1,7 @@
 """How hot loops are compiled.
 
 Kernels never allocate, so numba's reference counting is off: it would otherwise cost two atomic
-operations per array on every inner call.
+operations per array on every inner call. Their indices must not be negative.
 """
 
 import hashlib
@@ -62,6 +62,11 @@ def inlined(function: Function) -> Function:
     return callee(function, _OPTIONS | {"forceinline": True})
 
 
+def outlined(function: Function) -> Function:
+    """Like `inner`, for what a hot loop calls now and then, and would otherwise crowd its registers."""
+    return callee(function, _OPTIONS | {"forceinline": False}, may_inline=False)
+
+
 def aligned_zeros(shape: tuple[int, ...], kind: DTypeLike) -> Array:
     """Zeros that start on a cache line."""
     size = math.prod(shape) * np.dtype(kind).itemsize
@@ -102,8 +107,6 @@ def _bit_cast(source: Any, target: Any) -> Any:
     return intrinsic(lambda _, value: (target(source), generate))
 
 
-# An index that spares numba's test for a negative one. Worth it in the innermost loops only.
-unsigned: Callable[[int], int] = np.uint64  # type: ignore[assignment]
 prefetch: Callable[[Array, int], None] = intrinsic(_prefetch)
 bits_of: Callable[[float], int] = _bit_cast(types.float64, types.int64)
 float_from_bits: Callable[[int], float] = _bit_cast(types.int64, types.float64)

@@ -1,12 +1,13 @@
 """Keep the tally equal to the enrolments' totals, as events change those and as enrolments come and go."""
 
-from monitor.buckets import bucket_of, place_on_axis
-from monitor.compiled import Array, Record, inlined, inner, kernel, unsigned
+from monitor.buckets import place_on_axis
+from monitor.compiled import Array, Record, inlined, inner, kernel, outlined
 from monitor.measures import TAIL, WEIGHTED
+from monitor.moves import apply_moves, queue_move
 from monitor.quantiles import add_value
 from monitor.quantities import SECOND
 from monitor.state import State
-from monitor.tally import TIME_ORIGIN, add_pair, central_sums, move_total
+from monitor.tally import TIME_ORIGIN, add_pair
 from monitor.units import EXCLUDED
 from monitor.windows import amount_of, count_in_windows
 
@@ -34,45 +35,43 @@ def count_value(state: State, cell: Record, slot: int, value: float, q: float) -
     return add_value(state.tally.values, state.cuts, values_row(state, cell, slot), arms, cell.arm, value, q)
 
 
-@inlined
-def count_event(state: State, unit: Record, index: int, slot: int, measure: Record, value: float) -> None:
-    """Add an event to one total of one enrolment."""
-    at, column = unsigned(index), unsigned(slot)
-    place = unsigned(state.units.enrolments[at].cell)
-    cell, before = state.tables.cells[place], state.units.totals[at, column]
-    if measure.kind < TAIL:
-        after = before + amount_of(measure.kind, value)
-    elif measure.kind == WEIGHTED:
-        after = weighted_total(state, state.units.totals, index, cell.experiment, measure)
-    else:
-        after = before + count_value(state, cell, slot, value, measure.q)
-    state.units.totals[at, column] = after
-    old, new = min(before, measure.ceiling), min(after, measure.ceiling)
-    if old == new:
-        return
-    about, prior = state.tables.slots[unsigned(cell.experiment), column], state.units.priors[at, column]
-    move_total(state.tally.sums[place, column], unit.key, min(prior, measure.ceiling), old, new)
-    _move_in_histogram(state, cell, about, old, new)
-    if about.is_paired:
-        _count_pairs(state, index, slot, old, -1)
-        _count_pairs(state, index, slot, new, 1)
-    if abs(new) < abs(old):
-        _check_precision(state, state.tally.sums[place, column], old)
+@outlined
+def _derived_total(state: State, index: int, slot: int, number: int, value: float) -> float:
+    """Of a quantile's tail or an OEC, once an event has been added."""
+    cell, measure = state.tables.cells[state.units.enrolments[index].cell], state.tables.measures[number]
+    if measure.kind == WEIGHTED:
+        return weighted_total(state, state.units.totals, index, cell.experiment, measure)
+    return float(state.units.totals[index, slot] + count_value(state, cell, slot, value, measure.q))
 
 
 @inlined
-def _move_in_histogram(state: State, cell: Record, slot: Record, old: float, new: float) -> None:
-    if slot.histogram >= 0:
-        first, was_counted, is_counted = cell.first_bin + slot.histogram, int(old != 0), int(new != 0)
-        state.tally.bins[unsigned(first + bucket_of(old + (1 - was_counted)))] -= was_counted
-        state.tally.bins[unsigned(first + bucket_of(new + (1 - is_counted)))] += is_counted
+def count_event(state: State, unit: Record, number: int, row: Record) -> bool:
+    """Add an event to one measure's total in each of a unit's enrolments. True if it came before any of them."""
+    tables, store, measure = state.tables, state.units, state.tables.measures[number]
+    ts, key, amount, is_past = row.ts, unit.key, amount_of(measure.kind, row.value), False
+    window, ceiling, is_derived = measure.window, measure.ceiling, measure.kind >= TAIL
+    for at in range(unit.block, unit.block + unit.enrolments):
+        place, age = store.enrolments[at].cell, ts - store.enrolments[at].since
+        experiment = tables.cells[place].experiment
+        slot = tables.slot_of[experiment, number]
+        is_past |= age < 0
+        if slot < 0 or not 0 <= age <= window or ts >= tables.cells[place].end:
+            continue
+        before = store.totals[at, slot]
+        after = _derived_total(state, at, slot, number, row.value) if is_derived else before + amount
+        store.totals[at, slot] = after
+        old, new, prior = min(before, ceiling), min(after, ceiling), min(store.priors[at, slot], ceiling)
+        _queue(state, place, slot, key, prior, old, new)
+        if state.tally.pairs.shape[1] and old != new and tables.slots[experiment, slot].is_paired:
+            _count_pairs(state, at, slot, old, -1)
+            _count_pairs(state, at, slot, new, 1)
+    return is_past
 
 
-@inner
-def _check_precision(state: State, sums: Record, removed: float) -> None:
-    """A total that dwarfed all the others leaves a rounding error that does too."""
-    if sums.nonzero and removed * removed > 1e6 * central_sums(sums, sums.nonzero, 0.0)[0]:
-        state.signals[0].sums_spoiled = 1
+@inlined
+def _queue(state: State, cell: int, slot: int, unit: int, prior: float, old: float, new: float) -> None:
+    place = cell * state.tally.sums.shape[1] + slot
+    queue_move(state.tables, state.tally, state.moves, place, unit, prior, old, new)
 
 
 @inlined
@@ -80,7 +79,7 @@ def _ceiling(state: State, experiment: int, slot: int) -> float:
     return float(state.tables.measures[state.tables.slots[experiment, slot].measure].ceiling)
 
 
-@inner
+@outlined
 def _count_pairs(state: State, index: int, slot: int, total: float, sign: int) -> None:
     """Count the ratios that use `slot` as if it held `total`, or every ratio as it stands if `slot` is -1."""
     place = state.units.enrolments[index].cell
@@ -107,12 +106,7 @@ def count_slot(state: State, unit: Record, index: int, slot: int, sign: int) -> 
     sums.p += sign * prior
     sums.pp += sign * prior * prior
     sums.ppp += sign * prior * prior * prior
-    if total != 0:
-        old, new = (0.0, total) if sign > 0 else (total, 0.0)
-        move_total(sums, unit.key, prior, old, new)
-        _move_in_histogram(state, cell, state.tables.slots[cell.experiment, slot], old, new)
-        if sign < 0:
-            _check_precision(state, sums, total)
+    _queue(state, place, slot, unit.key, prior, total * (sign < 0), total * (sign > 0))
 
 
 @inner
@@ -142,3 +136,4 @@ def count_everyone(state: State) -> None:
     for unit in state.units.table:
         for index in range(unit.block, unit.block + unit.enrolments):
             count_enrolment(state, unit, index, 1)
+    apply_moves(state.tables, state.tally, state.moves)

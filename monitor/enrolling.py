@@ -1,6 +1,6 @@
 """What an exposure does: enrol a unit, or correct an enrolment that a later exposure made first."""
 
-from monitor.compiled import Record, inlined, inner, kernel
+from monitor.compiled import Record, inlined, inner, kernel, outlined
 from monitor.counting import count_enrolment, count_slot, count_value, values_row, weighted_total
 from monitor.keys import find, mix
 from monitor.measures import TAIL, WEIGHTED
@@ -111,7 +111,7 @@ def _without(total: float, amount: float) -> float:
     return total - amount if abs(total - amount) > 1e-6 * abs(amount) else 0.0
 
 
-@inner
+@outlined
 def recount_recent(state: State, unit: Record, index: int, old_since: int, old_cell: int, since: int) -> None:
     """Count the remembered events from `since` in the enrolment's cell, not from `old_since` in `old_cell`."""
     tables, store = state.tables, state.units
@@ -153,18 +153,22 @@ def earliest_enrolment(state: State, unit: Record, experiment: int) -> int:
     return earliest
 
 
-@inner
-def add_to_prior(state: State, unit: Record, index: int, slot: int, measure: Record, row: Record) -> None:
+@outlined
+def add_to_priors(state: State, unit: Record, number: int, row: Record) -> None:
     """An event from before an enrolment is history, if it is also from before the experiment."""
-    store = state.units
-    experiment = state.tables.cells[store.enrolments[index].cell].experiment
-    if row.ts < store.enrolments[earliest_enrolment(state, unit, experiment)].since:
-        count_slot(state, unit, index, slot, -1)
-        if measure.kind == WEIGHTED:
-            store.priors[index, slot] = weighted_total(state, store.priors, index, experiment, measure)
-        else:
-            store.priors[index, slot] += amount_of(measure.kind, row.value)
-        count_slot(state, unit, index, slot, 1)
+    tables, store, measure = state.tables, state.units, state.tables.measures[number]
+    for index in range(unit.block, unit.block + unit.enrolments):
+        experiment = tables.cells[store.enrolments[index].cell].experiment
+        slot = tables.slot_of[experiment, number]
+        if slot < 0 or row.ts >= store.enrolments[index].since or not tables.slots[experiment, slot].has_prior:
+            continue
+        if row.ts < store.enrolments[earliest_enrolment(state, unit, experiment)].since:
+            count_slot(state, unit, index, slot, -1)
+            if measure.kind == WEIGHTED:
+                store.priors[index, slot] = weighted_total(state, store.priors, index, experiment, measure)
+            else:
+                store.priors[index, slot] += amount_of(measure.kind, row.value)
+            count_slot(state, unit, index, slot, 1)
 
 
 @inner
@@ -180,7 +184,7 @@ def _stratified_cell(state: State, index: int, earliest: int) -> int:
     return int(stage.first_cell + stratum * stage.arms + cell.arm)
 
 
-@inner
+@outlined
 def _relate_stages(state: State, unit: Record, experiment: int) -> None:
     """The unit's earliest stage tells whether it is new in the others, and ends its history for all."""
     store, earliest = state.units, earliest_enrolment(state, unit, experiment)

@@ -4,7 +4,7 @@ Silence is counted in exposures, so a quiet night is none, and it is judged agai
 has come back from, so events that are batched or trail their exposures are none either.
 """
 
-from monitor.compiled import Record, inlined, inner, kernel, unsigned
+from monitor.compiled import Record, inlined, inner, kernel
 from monitor.quantities import SECOND
 from monitor.tables import Tables
 from monitor.tally import EXPOSURES, FIRST_EXPOSED, Tally
@@ -17,12 +17,12 @@ _STEADY = 10  # an event is steady if its usual gap is under a tenth of the expo
 def note_exposure(tally: Tally, experiment: int) -> None:
     tally.traffic[EXPOSURES] += 1
     tally.traffic[FIRST_EXPOSED] = tally.traffic[FIRST_EXPOSED] or tally.clock[0]
-    tally.last_exposed[unsigned(experiment)] = tally.clock[0]
+    tally.last_exposed[experiment] = tally.clock[0]
 
 
 @inlined
 def note_event(tally: Tally, selector: int) -> None:
-    feed, exposures, now = tally.feeds[unsigned(selector)], tally.traffic[EXPOSURES], tally.clock[0]
+    feed, exposures, now = tally.feeds[selector], tally.traffic[EXPOSURES], tally.clock[0]
     if exposures:
         gap, seconds = exposures - feed.exposures, now - max(feed.second, tally.traffic[FIRST_EXPOSED])
         feed.most_seconds = max(feed.most_seconds, seconds)
@@ -35,7 +35,7 @@ def note_event(tally: Tally, selector: int) -> None:
 @inlined
 def note_delay(tally: Tally, selector: int, delay: int) -> None:
     """Each step towards the latest delay is small, so the estimate settles on the median."""
-    feed = tally.feeds[unsigned(selector)]
+    feed = tally.feeds[selector]
     feed.delay += (1 + (feed.delay >> 5)) * (int(delay > feed.delay * SECOND) - int(0 <= delay < feed.delay * SECOND))
 
 

@@ -6,12 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from monitor import recent, units
-from monitor.compiled import CACHE_LINE, Array, Record, inlined, inner, kernel, prefetch, unsigned
+from monitor.compiled import CACHE_LINE, Array, Record, inlined, inner, kernel, prefetch
 from monitor.counting import count_event, count_everyone
-from monitor.enrolling import add_to_prior, fold_exposure
+from monitor.enrolling import add_to_priors, fold_exposure
 from monitor.feeds import note_delay, note_event, note_exposure
 from monitor.keys import find
 from monitor.layout import Layout
+from monitor.moves import apply_moves
 from monitor.quantities import SECOND, micros
 from monitor.rate_limit import count_burst, exclude
 from monitor.rows import IS_COPY
@@ -20,7 +21,7 @@ from monitor.state import State, empty_state, make_due, needs_tidying
 from monitor.tally import Tally
 from monitor.windows import set_clock, track_event
 
-_LOOKAHEAD = 5  # rows
+_LOOKAHEAD = 3  # rows
 
 
 class Fold:
@@ -53,7 +54,7 @@ class Fold:
         roomy = units.with_room(state.units, self.recent_extent()[0], oldest_track), recent.with_room(state.recent)
         if roomy[0] is not state.units or roomy[1] is not state.recent:
             self.state = replace(state, units=roomy[0], recent=roomy[1])
-        if state.signals["sums_spoiled"][0]:
+        if state.moves.has_spoiled_sums[0]:
             self.recount()
 
     def recount(self) -> None:
@@ -63,7 +64,7 @@ class Fold:
         for each in (*counts, tally.times, tally.sums, tally.pairs, tally.bins, tally.windows):
             each.view(np.uint8).fill(0)
         count_everyone(self.state)
-        self.state.signals["sums_spoiled"] = 0
+        self.state.moves.has_spoiled_sums[0] = False
 
     def recent_extent(self) -> tuple[int, int]:
         oldest, following, _ = self.state.recent.extent[0].item()
@@ -124,6 +125,7 @@ def fold_rows(state: State, rows: Array, times: Array, position: int) -> int:
         elif subject.selector >= 0:
             _fold_event(state, row, subject.selector)
         position += 1
+    apply_moves(state.tables, state.tally, state.moves)
     return position
 
 
@@ -139,6 +141,7 @@ def _prefetch_ahead(store: units.Units, subjects: Array, rows: Array, position: 
     """Units come in random order, so without this the fold mostly waits for memory."""
     if position + 2 * _LOOKAHEAD >= len(rows):
         return
+    prefetch(rows, (position + 8 * _LOOKAHEAD) * rows.itemsize)
     place = rows[position + 2 * _LOOKAHEAD].unit & (len(store.table) - 1)
     prefetch(store.table, place * store.table.itemsize)
     prefetch(store.table, place * store.table.itemsize + CACHE_LINE)
@@ -170,27 +173,20 @@ def _fold_event(state: State, row: Record, feed: int) -> None:
         note_delay(state.tally, feed, row.ts - store.enrolments[unit.block + unit.enrolments - 1].since)
     track_event(state, unit, selector, row.value)
 
-    ts, value = row.ts, row.value
     for step in range(selector.first_step, selector.end_step):
-        number = unsigned(tables.steps[step])
-        measure = tables.measures[number]
-        for index in range(unit.block, unit.block + unit.enrolments):
-            enrolment = store.enrolments[unsigned(index)]
-            cell = tables.cells[unsigned(enrolment.cell)]
-            slot = tables.slot_of[unsigned(cell.experiment), number]
-            if slot < 0 or ts >= cell.end:
-                continue
-            if ts < enrolment.since:
-                if tables.slots[cell.experiment, slot].has_prior:
-                    add_to_prior(state, unit, index, slot, measure, row)
-            elif ts - enrolment.since <= measure.window:
-                count_event(state, unit, index, slot, measure, value)
+        if count_event(state, unit, tables.steps[step], row):
+            add_to_priors(state, unit, tables.steps[step], row)
+    if state.signals[0].is_paced:
+        _note_pace(state, unit, row.ts)
+    if tables.rules[0].rate_limit and count_burst(state, unit, row, latest_ts) > tables.rules[0].rate_limit:
+        exclude(state, unit)
 
-    for index in range(unit.block, unit.block + unit.enrolments):
-        cell = tables.cells[unsigned(store.enrolments[unsigned(index)].cell)]
-        pace = state.pace[unsigned(cell.stage)]
+
+@inlined
+def _note_pace(state: State, unit: Record, ts: int) -> None:
+    for at in range(unit.block, unit.block + unit.enrolments):
+        cell = state.tables.cells[state.units.enrolments[at].cell]
+        pace = state.pace[cell.stage]
         pace.events += ts < cell.end
         if pace.events == pace.events_due:
             make_due(state, cell.stage)
-    if tables.rules[0].rate_limit and count_burst(state, unit, row, latest_ts) > tables.rules[0].rate_limit:
-        exclude(state, unit)

@@ -27,7 +27,7 @@ _UNITS_PER_WINDOW_LOOK, _EVENTS_PER_WINDOW_LOOK = 256, 1024
 _LOOKS_PER_CHECK = 4
 _SCHEDULE = record_type("units_due events_due looks is_held needs_attention")
 _MIN_UNITS_TO_DOUBT_CLOCKS = 100
-_ROWS_TO_CHECK_CLOCKS = 200_000
+ROWS_TO_CHECK_CLOCKS = 200_000
 
 
 class History:
@@ -37,6 +37,7 @@ class History:
         self.judge = Judge(layout)
         self.now = ALWAYS
         self.fold.state.pace["units_due"] = self.fold.state.pace["events_due"] = 1
+        self.fold.state.signals["is_paced"] = True
         self._milestones = deque(self.judge.milestones)
         self._schedule = np.zeros(len(layout.stages), _SCHEDULE)
         self._depths = np.zeros(len(layout.stages), np.int64)
@@ -118,7 +119,7 @@ def in_steps(rows: Array, size: int) -> Iterator[Array]:
 
 def trusted_end(layout: Layout, rows: Array) -> int | None:
     """How far sorted rows may move the clock: the latest 0.1% of units may have wrong clocks of their own."""
-    newest_first = rows[::-1][:_ROWS_TO_CHECK_CLOCKS]
+    newest_first = rows[::-1][:ROWS_TO_CHECK_CLOCKS]
     latest_of_each_unit = np.sort(np.unique(newest_first["unit"], return_index=True)[1])
     if len(latest_of_each_unit) < _MIN_UNITS_TO_DOUBT_CLOCKS:
         return None
@@ -134,7 +135,7 @@ def _fold_until_notable(
     signals, is_notable = state.signals[0], False
     while at < len(rows) and not is_notable:
         at = fold_rows(state, rows, times, at)
-        if needs_tidying(state) or signals.sums_spoiled:
+        if needs_tidying(state) or state.moves.has_spoiled_sums[0]:
             break
         for index in range(signals.due_stages):
             pace, plan = state.pace[state.due_stages[index]], schedule[state.due_stages[index]]

@@ -34,6 +34,7 @@ from monitor.tables import (
 
 _LOST_DENOMINATOR = Guardrail.model_construct(tolerance=GROSS_HARM)
 _DENOMINATOR_ROW = 3
+_SPARE_BINS = 16  # a cache line
 _EARLIEST_CHANGE = 60 * SECOND  # by which a flag or a client's clock may be ahead of `at`
 
 
@@ -74,7 +75,7 @@ class Layout:
         self.stages_of: dict[str, list[StageView]] = {name: [] for name in self.names}
         self.reading_of: dict[str, dict[str, int]] = {}
         # How much of each kind a tally needs. The first rows of values are for the plan as a whole.
-        self.bins = self.window_rows = 0
+        self.bins, self.window_rows = _SPARE_BINS, 0
         self.value_rows = len(catalogue.tracked_tails)
         self._rows: dict[str, Rows] = defaultdict(list)
 
@@ -94,7 +95,11 @@ class Layout:
         for row, block in zip(slots, used, strict=True):
             row[: len(block.slots)] = block.slots
         count, period = plan.exclude.rate or (0, plan.lateness)
+        cells = np.array(self._rows["cells"], shapes.CELL)
+        histograms = slots["histogram"][cells["experiment"]]
         self.tables = Tables(
+            cells=cells,
+            first_bins=np.where(histograms < 0, -1, cells["first_bin"][:, None] + histograms).astype(np.int32).ravel(),
             rules=np.array([(micros(plan.history), count, micros(period), micros(plan.lateness))], shapes.RULES),
             subjects=self._subjects(),
             slot_of=np.array([block.slot_of for block in used], np.int16),
@@ -105,7 +110,7 @@ class Layout:
             **catalogue.tables(),
             **{
                 table: np.array(self._rows[table], getattr(shapes, table[:-1].upper()))
-                for table in ("experiments", "pairs", "readings", "stages", "cells", "tests")
+                for table in ("experiments", "pairs", "readings", "stages", "tests")
             },
         )
         self.exposure_subjects = self.tables.subjects["key"][self.tables.subjects["experiment"] >= 0]
@@ -224,7 +229,7 @@ class Layout:
     def _subjects(self) -> Array:
         entries = [(~key_of(name), index, -1) for index, name in enumerate(self.names)]
         entries += [(key_of(each.subject), -1, index) for index, each in enumerate(self.catalogue.selectors)]
-        table = np.zeros(table_size(2 * len(entries)), shapes.SUBJECT)
+        table = np.zeros(table_size(8 * len(entries)), shapes.SUBJECT)
         table["experiment"] = table["selector"] = -1
         for entry in entries:
             table[find(table, entry[0])] = entry

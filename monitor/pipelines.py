@@ -48,21 +48,45 @@ class _ForLinkingOnly(_OptimisedOnce):
         self._finalized = True
 
 
+def _index_as_given(context: Any, builder: Any, kind: Any, index: Any, _: Any) -> Any:
+    """In a kernel a negative index does not count from the end. Testing for one took 6% of the fold."""
+    return context.cast(builder, index, kind, types.intp)
+
+
 class KernelCompiler(compiler.Compiler):  # type: ignore[misc]
     library: type = _OptimisedOnce
 
     def compile_extra(self, function: Any) -> Any:
+        from numba.np import arrayobj  # slow to import, and not needed for cached kernels
+
         self.state.library = self.library(self.state.targetctx.codegen(), function.__qualname__)
         self.state.library.enable_object_caching()
-        return super().compile_extra(function)
+        usual, arrayobj.fix_integer_index = arrayobj.fix_integer_index, _index_as_given
+        try:
+            return super().compile_extra(function)
+        finally:
+            arrayobj.fix_integer_index = usual
 
 
 class _CalleeCompiler(KernelCompiler):
     library = _ForLinkingOnly
 
 
-def callee(function: Function, options: dict[str, Any]) -> Function:
-    compiled = numba.njit(no_cpython_wrapper=True, pipeline_class=_CalleeCompiler, **options)(function)
+class _NeverInlined(_ForLinkingOnly):
+    def add_ir_module(self, module: Any) -> None:
+        for function in module.functions:
+            if self.name in function.name and not function.is_declaration:
+                function.attributes.add("noinline")
+        super().add_ir_module(module)
+
+
+class _OutlineCompiler(KernelCompiler):
+    library = _NeverInlined
+
+
+def callee(function: Function, options: dict[str, Any], may_inline: bool = True) -> Function:
+    pipeline = _CalleeCompiler if may_inline else _OutlineCompiler
+    compiled = numba.njit(no_cpython_wrapper=True, pipeline_class=pipeline, **options)(function)
     template_for = compiled.get_call_template
 
     def widened(kind: Any) -> Any:

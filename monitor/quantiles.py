@@ -5,7 +5,7 @@ A cut follows the values of all arms together, so it says nothing about who is t
 
 import math
 
-from monitor.compiled import Array, bits_of, float_from_bits, inlined, inner, record_type
+from monitor.compiled import Array, bits_of, float_from_bits, inlined, inner, outlined, record_type
 
 # 32 buckets an octave from 2^-16 to 2^50, on both sides of 0 and in the order of their values.
 _SHIFT = 52 - 5
@@ -63,7 +63,7 @@ def share_below(histogram: Array, value: float) -> float:
     return float((count_up_to(histogram, bucket) + within * histogram[bucket]) / count_up_to(histogram, VALUE_BUCKETS))
 
 
-@inner
+@outlined
 def nearest_cut(values: Array, first_row: int, rows: int, q: float) -> tuple[int, int]:
     """The cut whose odds are nearest q's, and the count of values. With ties, the quantile may leave no tail."""
     total = 0

@@ -9,6 +9,7 @@ from monitor.bundle import Bundle
 from monitor.compiled import Array, aligned_zeros, inlined, record_type
 from monitor.lanes import LANES
 from monitor.layout import Layout
+from monitor.moves import Moves, empty_moves
 from monitor.quantiles import CUT
 from monitor.tables import Tables
 from monitor.tally import MOMENTS, Tally, empty_tally
@@ -17,7 +18,7 @@ from monitor.tally import MOMENTS, Tally, empty_tally
 PACE = record_type("units events units_due events_due due")
 NOT_DUE = -1
 # The clock follows the rows' times up to `clock_limit`. `next_second` is when it next moves.
-SIGNALS = record_type("due_stages sums_spoiled clock_limit next_second")
+SIGNALS = record_type("is_paced due_stages clock_limit next_second")
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class State(Bundle):
     units: units.Units
     recent: recent.Recent
     tally: Tally
+    moves: Moves
     cuts: Array  # [row of values]
     pace: Array  # [stage]
     due_stages: Array
@@ -42,6 +44,7 @@ def empty_state(layout: Layout) -> State:
         units.empty_units(layout.width, len(layout.catalogue.tracks)),
         recent.empty_recent(),
         empty_tally(layout),
+        empty_moves(),
         np.zeros(layout.value_rows, CUT),
         pace,
         np.zeros(stages, np.int64),

@@ -66,4 +66,5 @@ class Tables(Bundle):
     readings: Array
     stages: Array
     cells: Array
+    first_bins: Array  # [cell times width, plus slot]: where its histogram starts
     tests: Array

@@ -96,7 +96,7 @@ def move_total(sums: Record, unit: int, prior: float, old: float, new: float) ->
         sums.shift = new
         sums.s1 = sums.s2 = sums.s3 = 0.0
     # Written without branches, since whether a total is 0 cannot be predicted.
-    was_counted, is_counted = int(old != 0), int(new != 0)
+    was_counted, is_counted = 1.0 if old != 0 else 0.0, 1.0 if new != 0 else 0.0
     before, after = (old - sums.shift) * was_counted, (new - sums.shift) * is_counted
     sums.nonzero += is_counted - was_counted
     sums.s1 += after - before

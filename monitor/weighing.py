@@ -14,7 +14,7 @@ from monitor.tables import GROSS_HARM, GUARDRAIL, UNCONTROLLED
 from monitor.tally import Tally
 
 WINDOWS, TESTS, EVERYTHING = range(3)  # how deep a look goes; each includes the one before
-_OWN_PAST_INTERVAL = 10  # seconds
+_OWN_PAST_INTERVAL = 30  # seconds
 
 
 @kernel

@@ -7,7 +7,7 @@ before it enrolled, which dilutes harm a little and cannot fake it.
 
 import numpy as np
 
-from monitor.compiled import Array, Record, inlined, inner, kernel, unsigned
+from monitor.compiled import Array, Record, inlined, inner, kernel, outlined
 from monitor.lanes import LANES, Lanes, at_most, load, smaller, store
 from monitor.measures import SUM, TAIL, VALUED
 from monitor.quantiles import add_value, has_value
@@ -39,7 +39,7 @@ def still_open(tally: Tally, second: int) -> Lanes:
     return at_most(load(tally.window_starts, 0), second)
 
 
-@inner
+@outlined
 def _clear_closed(tables: Tables, tally: Tally, cell: int) -> None:
     first, kept = tables.cells[cell].first_window_row, still_open(tally, tally.windows_at[cell])
     for row in range(first, first + tables.experiments[tables.cells[cell].experiment].window_rows):
@@ -50,9 +50,9 @@ def _clear_closed(tables: Tables, tally: Tally, cell: int) -> None:
 @inlined
 def first_row(tables: Tables, tally: Tally, cell: int) -> int:
     """Of the cell's window sums, which are cleared of closed windows only when they are used."""
-    if tally.windows_at[unsigned(cell)] < tally.clock[LAST_CLOSED]:
+    if tally.windows_at[cell] < tally.clock[LAST_CLOSED]:
         _clear_closed(tables, tally, cell)
-    return int(tables.cells[unsigned(cell)].first_window_row)
+    return int(tables.cells[cell].first_window_row)
 
 
 @kernel
@@ -70,13 +70,13 @@ def amount_of(kind: int, value: float) -> float:
 @inlined
 def _tracked(state: State, unit: Record, measure: Record) -> Lanes:
     track = unit.first_track + measure.track
-    totals = load(state.units.track_windows, track) * still_open(state.tally, state.units.tracks[unsigned(track)].at)
+    totals = load(state.units.track_windows, track) * still_open(state.tally, state.units.tracks[track].at)
     return smaller(totals, measure.ceiling)
 
 
 @inlined
 def _unit_totals(state: State, unit: Record, index: int) -> Lanes:
-    measure = state.tables.measures[unsigned(index)]
+    measure = state.tables.measures[index]
     if measure.track >= 0:
         return _tracked(state, unit, measure)
     totals = at_most(1, 0)
@@ -93,7 +93,7 @@ def _add(rows: Array, row: int, lanes: Lanes) -> None:
 @inner
 def add_unit(state: State, unit: Record, index: int, rows: Array, row: int, sign: float) -> None:
     """Add the powers of a unit's window totals of one series to `rows`, from `row` on."""
-    series = state.tables.series[unsigned(index)]
+    series = state.tables.series[index]
     x = _unit_totals(state, unit, series.x)
     signed = sign * x
     _add(rows, row + X, signed)
@@ -144,7 +144,7 @@ def track_event(state: State, unit: Record, selector: Record, value: float) -> N
         measure = tables.measures[tables.steps[step]]
         if measure.track >= 0:
             index, amount = unit.first_track + measure.track, amount_of(measure.kind, value)
-            track = state.units.tracks[unsigned(index)]
+            track = state.units.tracks[index]
             if measure.kind == TAIL:
                 amount = add_value(tally.values, state.cuts, measure.values, 1, 0, value, measure.q)
             totals = load(state.units.track_windows, index) * still_open(tally, track.at)
@@ -156,8 +156,8 @@ def track_event(state: State, unit: Record, selector: Record, value: float) -> N
         add_unit(state, unit, series, changes, MOMENTS * series, 1.0)
         rows = tables.series[series].rows
         for index in range(unit.block, unit.block + unit.enrolments):
-            cell = state.units.enrolments[unsigned(index)].cell
-            offset = tables.window_row_of[unsigned(tables.cells[unsigned(cell)].experiment), unsigned(series)]
+            cell = state.units.enrolments[index].cell
+            offset = tables.window_row_of[tables.cells[cell].experiment, series]
             if offset >= 0:
                 first = first_row(tables, tally, cell) + offset
                 for row in range(rows):

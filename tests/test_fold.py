@@ -136,9 +136,7 @@ def test_shards_merge_to_the_whole():
 @pytest.mark.parametrize("total", [0.01, 1, 1.18, 1.2, 3, 1000.5, -7, 1e12])
 def test_a_total_joins_the_nearest_bucket_in_log_scale(total):
     fold = folded(ONE_STAGE, [exposure("a", "control", 0), event("purchase", "a", 1, value=total)])
-    [bucket] = np.flatnonzero(
-        fold.tally.bins[ONE_STAGE.tables.slots["histogram"][0, slot("revenue")] :][: 2 * BUCKETS_PER_SIGN]
-    )
+    [bucket] = np.flatnonzero(fold.tally.bins[ONE_STAGE.tables.first_bins[slot("revenue")] :][: 2 * BUCKETS_PER_SIGN])
     assert bucket == np.abs(np.log(BUCKET_VALUES / abs(total))).argmin() + BUCKETS_PER_SIGN * (total < 0)
 
 
