@@ -31,7 +31,7 @@ class EventCounts(msgspec.Struct, frozen=True):
     excluded: int = 0
 
     def __add__(self, other: Self) -> "EventCounts":
-        rejected = dict(Counter(self.rejected) + Counter(other.rejected))
+        rejected = dict(Counter(self.rejected) + Counter(other.rejected)) if other.rejected else self.rejected
         return EventCounts(self.read + other.read, rejected, self.excluded + other.excluded)
 
     @staticmethod

@@ -3,63 +3,81 @@
 import json
 import sys
 from argparse import Namespace
-from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
 import msgspec
-import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
-from monitor.compiled import Array, next_capacity
-from monitor.history import History, in_steps, in_time_order, trusted_end
+from monitor.history import History
 from monitor.layout import Layout
 from monitor.quantities import iso, micros
-from monitor.rows import ROW, EventCounts
+from monitor.rows import EventCounts
 from rampguard.inputs import UsageError, load_plan
+from rampguard.recording import OutOfOrder, Recording
 from rampguard.summary import plain, print_summary
-from streams.files import Reject, UnusableFile, read_file
+from streams.files import FileBatch, Reject, UnusableFile, read_file
 from streams.selection import Selection
 
-_ROWS_PER_STEP = 65_536
+_YEAR_2000, _YEAR_2201 = (micros(datetime(year, 1, 1, tzinfo=UTC)) for year in (2000, 2201))
 _REJECTS_SHOWN = 5
 
 
+@dataclass
+class _Notes:
+    """What reading the files found beside their rows."""
+
+    events: EventCounts = field(default_factory=EventCounts)
+    samples: dict[str, Reject] = field(default_factory=dict)  # the first of each reason
+    odd_times: int = 0
+    odd_time: int = 0
+
+
 def run(arguments: Namespace) -> int:
-    layout = Layout(load_plan(arguments.plan))
-    _check_paths(arguments.files, arguments.rejects, arguments.plan)
-    errors, history = Console(stderr=True), History(layout)
-    selection = Selection(layout, history.fold.segments)
-    samples: dict[str, Reject] = {}
-    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
-        reading = progress.add_task("Reading", total=sum(path.stat().st_size for path in arguments.files))
-        with _rejects_file(arguments.rejects) as set_aside:
-            rows, events = _read(selection, arguments.files, partial(progress.advance, reading), set_aside, samples)
-        if events.read == sum(events.rejected.values()):
-            problem = "no usable event" if events.read else "no events"
-            names = ", ".join(map(str, arguments.files))
-            raise UsageError("\n".join([f"{names}: {problem}", *_describe_rejects(events, samples)]))
+    layout, files = Layout(load_plan(arguments.plan)), arguments.files
+    _check_paths(files, arguments.rejects, arguments.plan)
+    try:
+        # One file is often sorted, and can be read again if it turns out not to be.
+        history, selection, notes = _replay(layout, arguments, len(files) == 1 and files[0].is_file())
+    except OutOfOrder:
+        history, selection, notes = _replay(layout, arguments, may_start_early=False)
 
-        rows = in_time_order(rows)
-        clock_limit = trusted_end(layout, rows)
-        for step in progress.track(list(in_steps(rows, _ROWS_PER_STEP)), description="Judging"):
-            history.add(step, clock_limit)
-        history.finish()
-
-    status = history.status(events)
+    status = history.status(notes.events)
     if arguments.json:
         sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(status)) + b"\n")
     else:
         print_summary(Console(highlight=False), layout.plan, status)
-    for line in (*_describe_rejects(events, samples), *_doubt_times(rows["ts"])):
+    for line in (*_describe_rejects(notes), *_doubt_times(notes)):
         print(line, file=sys.stderr)
     for name in selection.absent_properties():
         print(f"Note: the plan uses the property {name!r}, and no event that it applies to has it.", file=sys.stderr)
     return 0
+
+
+def _replay(layout: Layout, arguments: Namespace, may_start_early: bool) -> tuple[History, Selection, _Notes]:
+    errors, history, notes = Console(stderr=True), History(layout), _Notes()
+    selection, recording = Selection(layout, history.fold.segments), Recording(history, may_start_early)
+    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
+        reading = progress.add_task("Reading", total=sum(path.stat().st_size for path in arguments.files))
+        with _rejects_file(arguments.rejects) as set_aside:
+            for batch in _batches(arguments.files, selection, partial(progress.advance, reading)):
+                recording.add(batch.rows)
+                _take_notes(notes, batch)
+                for reject in batch.rejects:
+                    set_aside(reject)
+        if notes.events.read == sum(notes.events.rejected.values()):
+            problem = "no usable event" if notes.events.read else "no events"
+            names = ", ".join(map(str, arguments.files))
+            raise UsageError("\n".join([f"{names}: {problem}", *_describe_rejects(notes)]))
+        for step in progress.track(recording.finish(), description="Judging"):
+            history.add(*step)
+        history.finish()
+    return history, selection, notes
 
 
 def _check_paths(files: list[Path], rejects: Path | None, plan: Path) -> None:
@@ -84,49 +102,37 @@ def _rejects_file(path: Path | None) -> Iterator[Callable[[Reject], object]]:
         raise UsageError(f"{path}: {error.strerror}") from None
 
 
-def _read(
-    selection: Selection,
-    files: list[Path],
-    on_bytes_read: Callable[[int], None],
-    set_aside: Callable[[Reject], object],
-    samples: dict[str, Reject],
-) -> tuple[Array, EventCounts]:
-    """The rows that the plan wants. `samples` gets the first reject of each reason."""
-    rows, count, events = np.empty(_ROWS_PER_STEP, ROW), 0, EventCounts()
+def _batches(files: list[Path], selection: Selection, on_bytes_read: Callable[[int], None]) -> Iterator[FileBatch]:
     try:
         for path in files:
-            for batch in read_file(path, selection, on_bytes_read):
-                rows, count = _append(rows, count, batch.rows)
-                events += batch.counts
-                for reject in batch.rejects:
-                    samples.setdefault(reject.reason, reject)
-                    set_aside(reject)
+            yield from read_file(path, selection, on_bytes_read)
     except UnusableFile as error:
         raise UsageError(plain(str(error))) from None
-    return rows[:count], events
 
 
-def _append(rows: Array, count: int, more: Array) -> tuple[Array, int]:
-    end = count + len(more)
-    if end > len(rows):
-        rows, _ = _append(np.empty(next_capacity(end, ROW.itemsize), ROW), 0, rows[:count])
-    rows[count:end].view(np.int64)[:] = more.view(np.int64)
-    return rows, end
+def _take_notes(notes: _Notes, batch: FileBatch) -> None:
+    notes.events += batch.counts
+    for reject in batch.rejects:
+        notes.samples.setdefault(reject.reason, reject)
+    # A date written as a number is a valid epoch time, in 1970.
+    times = batch.rows["ts"]
+    if len(odd := times[(times < _YEAR_2000) | (times >= _YEAR_2201)]):
+        notes.odd_time = notes.odd_time if notes.odd_times else int(odd[0])
+        notes.odd_times += len(odd)
 
 
-def _describe_rejects(events: EventCounts, samples: dict[str, Reject]) -> Iterator[str]:
-    for reason in sorted(samples, key=lambda reason: -events.rejected[reason])[:_REJECTS_SHOWN]:
-        file, line, _, record = samples[reason]
+def _describe_rejects(notes: _Notes) -> Iterator[str]:
+    rejected = notes.events.rejected
+    for reason in sorted(notes.samples, key=lambda reason: -rejected[reason])[:_REJECTS_SHOWN]:
+        file, line, _, record = notes.samples[reason]
         hint = f" ({_HINTS[reason]})" if reason in _HINTS else ""
         first = f"{file}:{line}: {plain(record[:160])}"
-        yield f"{events.rejected[reason]:,} rejected as {reason}{hint}, the first at {first}"
+        yield f"{rejected[reason]:,} rejected as {reason}{hint}, the first at {first}"
 
 
-def _doubt_times(times: Array) -> Iterator[str]:
-    """Of sorted times. A date written as a number is a valid epoch time, in 1970."""
-    first, end = (bisect_left(times, micros(datetime(year, 1, 1, tzinfo=UTC))) for year in (2000, 2201))
-    if count := first + len(times) - end:
-        example = iso(int(times[0 if first else -1]))
+def _doubt_times(notes: _Notes) -> Iterator[str]:
+    if count := notes.odd_times:
+        example = iso(notes.odd_time)
         yield (
             f"Note: the time of {count:,} events is outside the years 2000 to 2200, such as {example}. A number in "
             "`ts` counts from 1970, so write dates like 20270104 or a spreadsheet's 46391 as 2027-01-04T10:00:00Z."

@@ -409,3 +409,17 @@ def test_serve_exits_1_when_its_port_is_taken(serve, deployment):
         code, err = serve(KAFKA=deployment.kafka, REDIS=deployment.redis_url, NAME=deployment.name, LISTEN=listen)
     assert code == 1
     assert f"Cannot listen on {listen} (RAMPGUARD_LISTEN)" in err
+
+
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_a_long_file_gives_what_its_halves_give(tmp_path, is_sorted):
+    """One file is judged while it is read, until a row proves it unsorted. Several are sorted first."""
+    lines = json_lines(visitors(520_000, {"control": 0.3, "treatment": 0.29}, seed=3)).splitlines(keepends=True)
+    lines = ["{\n", *(lines if is_sorted else lines[1000:] + lines[:1000])]
+    for name, text in {"plan.yaml": [plan()], "all.jsonl": lines, "a.jsonl": lines[:9], "b.jsonl": lines[9:]}.items():
+        (tmp_path / name).write_text("".join(text))
+    whole = rampguard("replay", "plan.yaml", "all.jsonl", "--json", "--rejects", "rejects", cwd=tmp_path)
+    assert whole.stdout == rampguard("replay", "plan.yaml", "a.jsonl", "b.jsonl", "--json", cwd=tmp_path).stdout
+    experiment = json.loads(whole.stdout)["experiments"]["e"]
+    assert (experiment["state"], sum(experiment["units"].values())) == ("aborted", 520_000)
+    assert (tmp_path / "rejects").read_text().count("\n") == 1
