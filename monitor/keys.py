@@ -24,29 +24,16 @@ def mix(number: int) -> int:
 
 
 @kernel
-def key_of_bytes(data: Array, start: int, end: int) -> int:
+def key_of_bytes(data: Array, size: int) -> int:
     state = _FNV_OFFSET
-    for index in range(start, end):
+    for index in range(size):
         state = (state ^ np.uint64(data[index])) * _FNV_PRIME
-    return mix(state)  # type: ignore[arg-type]
-
-
-@kernel
-def key_of_integer(magnitude: int, negative: bool) -> int:
-    """The key of the number's decimal text, so that 42 and "42" are one unit."""
-    ten, rest, place = np.uint64(10), np.uint64(magnitude), np.uint64(1)
-    while rest // place >= ten:
-        place *= ten
-    state = (_FNV_OFFSET ^ np.uint64(ord("-"))) * _FNV_PRIME if negative else _FNV_OFFSET
-    while place:
-        state = (state ^ (np.uint64(ord("0")) + rest // place)) * _FNV_PRIME
-        rest, place = rest % place, place // ten
     return mix(state)  # type: ignore[arg-type]
 
 
 def key_of(text: str) -> int:
     data = np.frombuffer(text.encode(), np.uint8)
-    return key_of_bytes(data, 0, len(data))
+    return key_of_bytes(data, len(data))
 
 
 @kernel

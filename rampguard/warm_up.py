@@ -12,6 +12,7 @@ from monitor.rows import EventCounts
 from monitor.snapshot import take_counters, take_units
 from monitor.status import build_status
 from streams.events import decode_json
+from streams.records import Batch, unpack
 from streams.reports import merge_details, merge_sums, pack_details, pack_sums
 from streams.selection import Selection
 
@@ -26,6 +27,7 @@ _EVENTS = (
 
 
 def warm_up() -> None:
+    unpack([Batch(0, 0, 0, 0, b"")], 0)
     layout = Layout(parse_plan(_PLAN))
     # Enough units to make the tables grow.
     decoded = decode_json([event % unit for unit in range(3000) for event in _EVENTS])

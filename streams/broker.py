@@ -1,17 +1,13 @@
-"""Kafka requests below the level of a consumer.
-
-aiokafka's consumer builds a Python object for every record, which costs more than decoding and folding
-it. These requests use its client and its record batches directly.
-"""
+"""Kafka requests below the level of a consumer, which give whole record batches."""
 
 import asyncio
 import struct
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
-from aiokafka import AIOKafkaClient, AIOKafkaProducer, errors
+from aiokafka import AIOKafkaClient, AIOKafkaProducer, codec, errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.protocol.fetch import FetchRequest
 from aiokafka.protocol.metadata import MetadataRequest
@@ -19,25 +15,19 @@ from aiokafka.protocol.offset import OffsetRequest
 from aiokafka.record.control_record import ABORT_MARKER, ControlRecord
 from aiokafka.record.memory_records import MemoryRecords
 
+from streams.records import Batch
+
 EARLIEST, LATEST = -2, -1
 REQUEST_TIMEOUT = 15  # seconds
 _READ_COMMITTED = 1
 _PARTITION_BYTES = 4 << 20  # fills the frames during a backlog, and a shard folds a full one faster
 _ENOUGH_BYTES = 1 << 19
 _RESPONSE_BYTES = 32 << 20
-_LENGTH_AND_COUNT = struct.Struct(">8xi45xi")
+_HEADER = struct.Struct(">8xi45xi")  # of a batch: its length, and its count of records
 _BYTES_BEFORE_LENGTH_COUNTS = 12
+_DECOMPRESS = (memoryview, codec.gzip_decode, codec.snappy_decode, codec.lz4_decode, codec.zstd_decode)
 
 Partition = tuple[str, int]
-
-
-class Records(NamedTuple):
-    """The values of consecutive records, without tombstones, transaction markers and aborted transactions."""
-
-    time: int  # Kafka's timestamp, in microseconds
-    end: int  # the offset to go on from
-    values: list[bytes]
-    offsets: Sequence[int]
 
 
 class Fetched(NamedTuple):
@@ -47,11 +37,11 @@ class Fetched(NamedTuple):
     aborted: list[tuple[int, int]] | None = None  # producer, first offset
     data: bytes = b""
 
-    def records(self, start: int) -> Iterator[Records]:
-        """Batch by batch, from offset `start`."""
+    def batches(self, start: int) -> Iterator[Batch]:
+        """Those that end after offset `start`. Transaction markers and aborted transactions come out empty."""
         aborted = sorted(self.aborted or [], key=lambda each: -each[1])
         aborting: set[int] = set()
-        for batch, count in _batches(self.data):
+        for batch, count, body in _whole_batches(self.data):
             first, end, time = batch.base_offset, batch.next_offset, 1000 * batch.max_timestamp
             while aborted and aborted[-1][1] <= first:
                 aborting.add(aborted.pop()[0])
@@ -60,22 +50,13 @@ class Fetched(NamedTuple):
             if end <= start:
                 continue
             if batch.is_control_batch or (batch.is_transactional and batch.producer_id in aborting):
-                yield Records(time, end, [], [])
-                continue
-            if count == end - first:
-                values, offsets = [record.value for record in batch], range(first, end)
-                if first >= start and all(values):
-                    yield Records(time, end, values, offsets)
-                    continue
-                pairs = list(zip(offsets, values, strict=True))
-            else:  # compaction has removed some
-                pairs = [(record.offset, record.value) for record in batch]
-            kept = {offset: value for offset, value in pairs if offset >= start and value is not None}
-            yield Records(time, end, list(kept.values()), list(kept))
+                yield Batch(time, first, end, 0, b"")
+            else:
+                yield Batch(time, first, end, count, _DECOMPRESS[batch.compression_type](body))
 
 
-def _batches(data: bytes) -> Iterator[tuple[Any, int]]:
-    """Each whole batch, with the record count from its header, which aiokafka does not show."""
+def _whole_batches(data: bytes) -> Iterator[tuple[Any, int, memoryview]]:
+    """Each with its record count and its records' bytes, which aiokafka does not show."""
     records, position = MemoryRecords(data), 0
     while records.has_next():
         batch = records.next_batch()
@@ -83,9 +64,10 @@ def _batches(data: bytes) -> Iterator[tuple[Any, int]]:
             raise errors.UnsupportedForMessageFormatError("records must be in the format of Kafka 0.11 or later")
         if not batch.validate_crc():
             raise errors.CorruptRecordException(f"bad checksum at offset {batch.base_offset}")
-        length, count = _LENGTH_AND_COUNT.unpack_from(data, position)
-        yield batch, count
-        position += _BYTES_BEFORE_LENGTH_COUNTS + length
+        length, count = _HEADER.unpack_from(data, position)
+        end = position + _BYTES_BEFORE_LENGTH_COUNTS + length
+        yield batch, count, memoryview(data)[position + _HEADER.size : end]
+        position = end
 
 
 class Broker:

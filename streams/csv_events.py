@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TextIO
 import msgspec
 
 from streams.columns import Event, Fault
-from streams.events import UNDECODABLE, Decoded, EventType, Malformed, decode, decode_events
+from streams.events import UNDECODABLE, Decoded, EventType, Malformed, decode, to_rows
 
 REQUIRED = ("event", "unit", "ts")
 _FIELDS = Event.__struct_fields__
@@ -111,7 +111,7 @@ class CsvEvents:
         if whole is not rows:
             cells = [each if row else None for each, row in zip(cells, rows, strict=True)]
         try:
-            return decode_events(self._convert(cells, self._batch_type), self._kind)
+            return to_rows(self._convert(cells, self._batch_type), self._kind, {})
         except UNDECODABLE:
             return decode(cells, self._kind, partial(self._convert, type=self._kind.struct), self._fields)
 

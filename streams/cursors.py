@@ -15,9 +15,10 @@ import numpy as np
 from monitor.compiled import Array
 from monitor.keys import shard_of
 from monitor.quantities import SECOND
-from streams.broker import Fetched, Partition, Records
-from streams.events import decode_json
-from streams.frames import MAX_ROWS, OFFSET, Position, source_name
+from streams.broker import Fetched, Partition
+from streams.events import decode_clean_lines, decode_json
+from streams.frames import MAX_ROWS, Position, source_name
+from streams.records import Batch, Records, unpack
 from streams.selection import Selection
 
 _SLICE_RECORDS = 2048  # few enough to be decoded within the processor's cache
@@ -57,6 +58,7 @@ class Cursor:
         self.problem: str | None = None
         self.moved_at = 0  # when the partition last gave records, or had none to hold back
         self._emptied_at: int | None = None  # when a fetch last reached the partition's end
+        self._was_clean = True  # a stream with bad records would be decoded twice by trying it all at once
         self._selection, self._shards = selection, shards
 
     @property
@@ -66,21 +68,27 @@ class Cursor:
     def accept(self, fetched: Fetched, now: int) -> None:
         before = self.next_fetch
         size = max(1, min(_SLICE_RECORDS, MAX_ROWS // self._selection.most_rows_per_record))
-        for records in _evened(fetched.records(before), size):
-            self.slices.append(self._decode(records, now))
-            self.next_fetch = records.end
+        for group in _grouped(fetched.batches(before), size):
+            records, time = unpack(group, before), min(group[0].time, now)
+            for first in range(0, max(1, len(records.offsets)), size):
+                is_last = first + size >= len(records.offsets)
+                self.next_fetch = group[-1].end if is_last else int(records.offsets[first + size])
+                self.slices.append(self._decode(records.part(first, first + size), time, self.next_fetch))
         self._emptied_at = now if self.next_fetch >= fetched.end else None
         if self.next_fetch > before or not fetched.has_open_transaction or not self.moved_at:
             self.moved_at = now
 
-    def _decode(self, records: Records, now: int) -> Slice:
-        time, end, values, offsets = records
-        decoded = decode_json(values, self._selection.event_type)
-        rejects = [Reject(offsets[at], reason, values[at]) for at, reason in decoded.rejects.items()]
+    def _decode(self, records: Records, time: int, end: int) -> Slice:
+        kind, count, decoded = self._selection.event_type, len(records.offsets), None
+        # The first bytes keep an empty record from making up for one that holds two events.
+        if self._was_clean and (records.text[records.starts[:-1]] == ord("{")).all():
+            decoded = decode_clean_lines(records.lines(), count, kind)
+        decoded = decoded or decode_json(records.values(), kind)
+        self._was_clean = not decoded.rejects
+        rejects = [Reject(int(records.offsets[at]), why, records.value(at)) for at, why in decoded.rejects.items()]
         rows, wanted, excluded = self._selection.select(decoded)
-        kept = offsets.start + wanted if isinstance(offsets, range) else np.array(offsets, OFFSET)[wanted]
         shards = shard_of(rows["unit"], self._shards)
-        return Slice(min(time, now), end, len(values), excluded, rejects, rows, kept, shards)
+        return Slice(time, end, count, excluded, rejects, rows, records.offsets[wanted], shards)
 
     def next_time(self) -> int:
         """When the first record that has not left arrived, as far as is known."""
@@ -90,31 +98,18 @@ class Cursor:
         return self.slices[0].time if self.slices else self._emptied_at or self.as_of
 
 
-def _evened(batches: Iterator[Records], most: int) -> Iterator[Records]:
-    """Join small batches of about one time, and cut large ones."""
-    waiting: list[Records] = []
+def _grouped(batches: Iterator[Batch], most: int) -> Iterator[list[Batch]]:
+    """Small batches of about one time go together."""
+    group: list[Batch] = []
     size = 0
     for batch in batches:
-        if waiting and (size + len(batch.values) > most or abs(batch.time - waiting[0].time) > _SLICE_SPAN):
-            yield _joined(waiting)
-            waiting, size = [], 0
-        start = 0
-        while len(batch.values) - start > most:
-            stop = start + most
-            yield Records(batch.time, batch.offsets[stop], batch.values[start:stop], batch.offsets[start:stop])
-            start = stop
-        waiting.append(batch._replace(values=batch.values[start:], offsets=batch.offsets[start:]) if start else batch)
-        size += len(batch.values) - start
-    if waiting:
-        yield _joined(waiting)
-
-
-def _joined(batches: list[Records]) -> Records:
-    values = [value for batch in batches for value in batch.values] if len(batches) > 1 else batches[0].values
-    end = batches[-1].end
-    has_no_gaps = bool(batches[0].offsets) and end - batches[0].offsets[0] == len(values)
-    offsets = range(end - len(values), end) if has_no_gaps else [each for batch in batches for each in batch.offsets]
-    return Records(batches[0].time, end, values, offsets)
+        if group and (size + batch.size > most or abs(batch.time - group[0].time) > _SLICE_SPAN):
+            yield group
+            group, size = [], 0
+        group.append(batch)
+        size += batch.size
+    if group:
+        yield group
 
 
 def take_in_time_order(cursors: list[Cursor], shards: int) -> list[tuple[int, Slice]]:

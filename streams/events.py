@@ -14,18 +14,16 @@ import numpy as np
 
 from monitor.compiled import Array
 from monitor.metrics import EXPOSURE, Scalar
+from monitor.objects import KNOWN, slot_offsets
 from monitor.quantities import micros
 from monitor.rows import ROW
 from streams import columns
 from streams.columns import Event, Fault
 
 Raw = TypeVar("Raw")
-_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
-_UNPACKABLE = (OverflowError, UnicodeEncodeError)  # an id over 64 bits, the calendar's edge, or stray bytes
-UNDECODABLE = (*_UNREADABLE, *_UNPACKABLE)
+UNDECODABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 _read_anything = msgspec.json.Decoder(float_hook=float).decode
-_pack = msgspec.msgpack.Encoder().encode
 
 
 @dataclass(frozen=True)
@@ -46,6 +44,7 @@ class EventType:
         fields = [(attribute, Scalar, None) for attribute in self.extras.values()]
         rename = {attribute: name for name, attribute in self.extras.items()}
         self.struct: type[Event] = msgspec.defstruct("Event", fields, bases=(Event,), rename=rename)  # type: ignore[assignment]
+        self.offsets = slot_offsets(self.struct, self.struct.__struct_fields__)
         self.json = msgspec.json.Decoder(self.struct, strict=False)
 
 
@@ -61,21 +60,13 @@ def decode_json(records: Sequence[bytes], kind: EventType = PLAIN_EVENTS) -> Dec
     return decode(records, kind, kind.json.decode, _json_fields)
 
 
-def decode_clean_lines(text: bytes, kind: EventType) -> Decoded | None:
-    """The quick way through JSON Lines, or None unless every line is one well-formed event."""
+def decode_clean_lines(text: bytes | memoryview, lines: int, kind: EventType) -> Decoded | None:
+    """The quick way through JSON Lines, or None unless every line is one object of the expected types."""
     try:
         events = kind.json.decode_lines(text)
-        if len(events) != np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")):
-            return None
-        decoded = decode_events(events, kind)
     except UNDECODABLE:
         return None
-    return None if decoded.rejects else decoded
-
-
-def decode_events(events: list[Event], kind: EventType) -> Decoded:
-    """May raise one of UNDECODABLE."""
-    return _to_rows(events, _pack(events), kind, {})
+    return to_rows(events, kind, {}) if len(events) == lines else None
 
 
 def decode(
@@ -96,19 +87,15 @@ def decode(
     while len(events) < len(records):
         try:
             events.extend(map(read, remaining))  # keeps what came before an exception
-        except _UNREADABLE:
+        except UNDECODABLE:
             events.append(read_slowly(len(events)))
-    try:
-        packed = _pack(events)
-    except _UNPACKABLE:
-        events = [read_slowly(position) for position in range(len(records))]
-        packed = _pack(events)
-    return _to_rows(events, packed, kind, faults)
+    return to_rows(events, kind, faults)
 
 
-def _to_rows(events: list[Event], packed: bytes, kind: EventType, faults: dict[int, Fault]) -> Decoded:
+def to_rows(events: list[Event], kind: EventType, faults: dict[int, Fault]) -> Decoded:
+    """Every event must be of the class `kind.struct`. `faults` are known already, by position."""
     rows, codes = np.zeros(len(events), ROW), np.zeros(len(events), np.uint8)
-    columns.fill_rows(np.frombuffer(packed, np.uint8), len(kind.extras), rows, codes)
+    columns.fill_rows(id(events), kind.offsets, KNOWN, rows, codes)
     rejected = np.flatnonzero(codes).tolist()
     return Decoded(rows, {at: faults.get(at, Fault(codes[at])).name.lower() for at in rejected}, events)
 
@@ -118,7 +105,7 @@ def _json_fields(record: bytes) -> Mapping[str, Any]:
         fields = _read_anything(record.decode())
     except UnicodeDecodeError:
         raise Malformed(Fault.NOT_UTF8) from None
-    except _UNREADABLE:
+    except UNDECODABLE:
         raise Malformed(Fault.INVALID_JSON) from None
     if not isinstance(fields, dict):
         raise Malformed(Fault.NOT_AN_OBJECT)

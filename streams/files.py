@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
+import numpy as np
+
 from monitor.compiled import Array
 from monitor.rows import EventCounts
 from streams.csv_events import CsvError, CsvEvents
 from streams.events import Decoded, EventType, decode_clean_lines, decode_json
 from streams.selection import Selection
 
-_BYTES_PER_BATCH = 1 << 17  # so that a batch and its objects stay in the second-level cache
+_BYTES_PER_BATCH = 1 << 18  # so that a batch and its objects stay in the second-level cache
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 
@@ -64,7 +66,8 @@ def read_file(path: Path, selection: Selection, on_bytes_read: Callable[[int], N
 def _json_batches(content: IO[bytes], name: str, kind: EventType) -> Iterator[tuple[Decoded, int, list[Reject]]]:
     first_line = 1
     while text := content.read(_BYTES_PER_BATCH) + content.readline():
-        if decoded := decode_clean_lines(text, kind):
+        line_ends = int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
+        if (decoded := decode_clean_lines(text, line_ends, kind)) and not decoded.rejects:
             yield decoded, len(decoded.events), []
             first_line += len(decoded.events)
             continue

@@ -17,6 +17,7 @@ from streams.frames import FORMAT, decode_frame
 from streams.inquiry import Inquiry, Question, answer
 from streams.installation import Installation
 from streams.positions import Positions
+from streams.records import unpack
 from streams.reports import pack_details, pack_sums
 from streams.runtime import OUTAGES, ServiceError
 from streams.shard import Shard, Sources
@@ -159,11 +160,12 @@ class ShardHost:
                     raise fetched.error
                 if not fetched.data:
                     return
-                for records in fetched.records(offset):
-                    for at, value in zip(records.offsets, records.values, strict=True):
+                for batch in fetched.batches(offset):
+                    records = unpack([batch], offset)
+                    for at, value in zip(records.offsets.tolist(), records.values(), strict=True):
                         if at < end:
                             await self._apply(number, running, at, value)
-                    offset = records.end
+                    offset = batch.end
 
     async def _apply(self, number: int, running: RunningShard, offset: int, value: bytes) -> None:
         holes = {}
