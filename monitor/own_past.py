@@ -32,9 +32,9 @@ def weigh_own_past(findings: Findings, tally: Tally, index: int, test: Record, f
         return
     _pool(findings, tally, stage, test)
     reading = tables.readings[test.plain]
-    began = max(
-        tally.began[index, reading.x, WINDOWS_BEGAN], tally.began[index, reading.y, WINDOWS_BEGAN] * (reading.y >= 0)
-    )
+    began = tally.began[index, reading.x, WINDOWS_BEGAN]
+    if reading.y >= 0:
+        began = max(began, tally.began[index, reading.y, WINDOWS_BEGAN])
     # Fewer events may only be late, and more per unit may be a batch.
     if test.tested_side < 0:
         shortest = max(_SHORTEST, 2 * found.longest_lull, test.maturity)
