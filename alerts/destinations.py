@@ -1,7 +1,6 @@
 """Make the destination that each of a plan's receivers stands for."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Mapping, Sequence
 
 import aiohttp
 
@@ -16,13 +15,17 @@ from monitor.decisions import Decision
 from monitor.plan import Plan
 
 
-@asynccontextmanager
-async def open_destinations(
-    plan: Plan, secrets: Mapping[str, bytes], log: Sequence[Decision], deployment: str
-) -> AsyncIterator[dict[str, Destination]]:
+def open_session() -> aiohttp.ClientSession:
+    # Unlimited, so that deliveries that hang cannot keep an abort waiting for a connection.
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar())
+
+
+def destinations_of(
+    plan: Plan, secrets: Mapping[str, bytes], log: Sequence[Decision], deployment: str, session: aiohttp.ClientSession
+) -> dict[str, Destination]:
     """`log` is every stored decision, and grows."""
 
-    def destination(name: str, session: aiohttp.ClientSession) -> Destination:
+    def destination(name: str) -> Destination:
         receiver, secret = plan.receivers[name], secrets[name]
         incidents = Incidents(plan, receiver, log)
         match receiver.kind:
@@ -37,7 +40,4 @@ async def open_destinations(
             case "grafana":
                 return Grafana(incidents, receiver.urls[0], secret.decode(), session)
 
-    # Unlimited, so that deliveries that hang cannot keep an abort waiting for a connection.
-    connector = aiohttp.TCPConnector(limit=0)
-    async with aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar()) as session:
-        yield {name: destination(name, session) for name in plan.receivers}
+    return {name: destination(name) for name in plan.receivers}

@@ -8,10 +8,10 @@ from typing import get_args
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from monitor.decisions import ExperimentState
 from monitor.evidence import DataState
 from monitor.gate import VERDICTS
 from monitor.plan import Action
+from monitor.standing import ExperimentState
 from monitor.status import Status
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

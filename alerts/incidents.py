@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from monitor.decisions import Decision
 from monitor.plan import Plan
 from monitor.receivers import Receiver
+from monitor.standing import outlasts_abort
 
 
 @dataclass(eq=False)
 class Incident:
     decisions: list[Decision]  # several only for a shared fault: a hold for each experiment that it reaches
     end: Decision | None = None
+    outcome: Decision | None = None  # of an abort: the flag's confirmation
 
     @property
     def first(self) -> Decision:
@@ -49,7 +51,13 @@ class Incidents:
             # An experiment that has left the plan never resumes, and would keep a shared incident open.
             if experiment := self.plan.experiments.get(decision.experiment):
                 ending = [each for each in self._open[decision.experiment] if _ends(decision, each[0])]
-                if decision.action != "resume" and self._receiver.wants(decision.action, experiment.owner):
+                for beginning, incident in self._open[decision.experiment]:
+                    if beginning.action == "abort" and (
+                        decision.action == "confirm" or decision.cause == "dropped_arm"
+                    ):
+                        incident.outcome = incident.outcome or decision
+                is_wanted = self._receiver.wants(decision.action, experiment.owner, decision.cause)
+                if decision.action != "resume" and is_wanted:
                     self._begin(decision)
                 for each in ending:
                     self._open[decision.experiment].remove(each)
@@ -67,7 +75,7 @@ class Incidents:
             if fault:
                 self._shared[fault] = incident
         # A warning is over when its stage is, which is news only to a pager.
-        if decision.action == "hold" or (decision.action == "warn" and self._receiver.is_pager):
+        if decision.action in ("abort", "hold") or (decision.action == "warn" and self._receiver.is_pager):
             self._open[decision.experiment].append((decision, incident))
 
     def _end_if_over(self, incident: Incident, decision: Decision) -> None:
@@ -83,6 +91,7 @@ def _shared_fault(decision: Decision) -> str | None:
         "stale": "stale data",
         "silent": f"no {decision.details.get('event')} events",
         "degraded": f"worse {decision.metric}",
+        "flag_failed": (service := decision.details.get("service")) and f"no answer from the flag service {service}",
     }
     return faults.get(decision.cause) if decision.action == "hold" else None
 
@@ -90,4 +99,8 @@ def _shared_fault(decision: Decision) -> str | None:
 def _ends(decision: Decision, beginning: Decision) -> bool:
     if decision.action == "resume":
         return beginning.action == "hold" and beginning.concern == decision.concern
+    if decision.cause == "retired" or (decision.action, decision.cause) == ("advance", "restart"):
+        return True
+    if beginning.action == "abort" or (decision.action == "abort" and outlasts_abort(beginning)):
+        return False
     return decision.action in ("abort", "complete") or (decision.action, beginning.action) == ("advance", "warn")

@@ -11,7 +11,7 @@ from pydantic import HttpUrl
 from alerts.incidents import Incident
 from monitor.decisions import Decision
 from monitor.plan import Plan
-from monitor.receivers import SEVERITY_OF, Severity
+from monitor.receivers import Severity, severity_of
 
 _HEADINGS = {"abort": "Abort", "hold": "Hold", "warn": "Warning", "advance": "New stage", "complete": "Completed"}
 _NAMES_SHOWN = 10
@@ -45,14 +45,15 @@ def write_page(plan: Plan, incident: Incident) -> Page:
         facts |= {"experiment": first.experiment, "owner": plan.experiments[first.experiment].owner}
         facts |= {"variant": first.variant, "metric": first.metric}
         about = ", ".join(filter(None, (first.cause, first.metric, first.variant)))
-        title = f"{_HEADINGS[first.action]}: {first.experiment} ({about})"
-    lines = [first.reason, *figures, _what_was_done(plan, incident)]
+        heading = "Failed shutdown" if first.cause == "failed_shutdown" else _HEADINGS[first.action]
+        title = f"{heading}: {first.experiment} ({about})"
+    lines = [first.reason, *figures, *_what_was_done(plan, incident)]
     if end:
         title, lines = f"Resolved. {title}", [_ending(end), *lines]
     began = datetime.fromisoformat(first.ts)
     return Page(
         id=identity,
-        severity=SEVERITY_OF[first.action],
+        severity=severity_of(first.action, first.cause),
         title=_one_line(title),
         lines=list(map(_one_line, lines)),
         facts={key: value for key, value in facts.items() if value},
@@ -89,17 +90,29 @@ def _figures(decision: Decision) -> Iterator[str]:
     yield f"Exposed in stage {decision.stage}: {sum(decision.units.values()):,} users ({arms})."
 
 
-def _what_was_done(plan: Plan, incident: Incident) -> str:
-    action = incident.first.action
-    owed = {name for each in incident.decisions for name in plan.recipients(action, each.experiment)}
-    webhooks = sorted(name for name in owed if plan.receivers[name].kind == "webhook")
-    sent = f"the webhook{'s' * (len(webhooks) > 1)} {some_of(webhooks)}" if webhooks else "no webhook"
-    advice = ", so check that the treatment is off" if action == "abort" else ""
-    return f"rampguard sent this decision to {sent}. It switches no flag itself{advice}."
+def _what_was_done(plan: Plan, incident: Incident) -> Iterator[str]:
+    first, experiment = incident.first, plan.experiments[incident.first.experiment]
+    owed = {name for each in incident.decisions for name in plan.recipients(first.action, each.experiment, each.cause)}
+    if webhooks := sorted(name for name in owed if plan.receivers[name].kind == "webhook"):
+        yield f"rampguard sent this decision to the webhook{'s' * (len(webhooks) > 1)} {some_of(webhooks)}."
+    if first.action == "hold" and first.cause not in ("failed_shutdown", "deadline"):
+        yield "The ramp waits. No flag was changed."
+    elif first.action == "abort" and experiment.mode == "observe":
+        yield "Nothing was switched off, because of `mode: observe`."
+    elif first.action == "abort" and experiment.flag:
+        flag = f"the flag {experiment.flag.key_for(first.experiment)} in {plan.flag_service_of(first.experiment)}"
+        if not incident.outcome:
+            yield f"rampguard is switching the treatment off in {flag}, and pages again if that fails."
+        else:
+            done = f"took {first.variant} out of" if incident.outcome.cause == "dropped_arm" else "switched off"
+            yield f"rampguard {done} {flag}, confirmed at {incident.outcome.ts}."
+    elif first.action == "abort":
+        yield "The plan gives this experiment no flag to switch, so check that the treatment is off."
 
 
 def _ending(end: Decision) -> str:
-    how = {"resume": "Lifted", "abort": "Superseded by an abort"}.get(end.action, "Ended with its stage")
+    usual = {"restart": "Restarted", "retired": "Retired"}.get(end.cause, "Ended with its stage")
+    how = {"resume": "Lifted", "abort": "Superseded by an abort"}.get(end.action, usual)
     return f"{how} at {end.ts}. What follows is from when it began."
 
 

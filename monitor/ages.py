@@ -9,13 +9,11 @@ from monitor.compiled import Record, inner
 from monitor.findings import Findings
 from monitor.lanes import LANES
 from monitor.quantities import SECOND
-from monitor.sample_ratio import fits_share, planned_share
+from monitor.sample_ratio import ENOUGH_NEWCOMERS, PLAUSIBLE_Z, fits_share, planned_share
 from monitor.tally import TIME_ORIGIN, Tally
 from monitor.window_budget import age_of
 
-_PLAUSIBLE_Z = 3.0
 _SHORTEST_WAIT, _DELAYS_TO_WAIT = 120, 4  # seconds, and median delays, for a unit's events to come
-_ENOUGH_NEWCOMERS = 30
 _STEEPEST = 2.0  # totals are taken to grow no faster than the square of a unit's age
 
 
@@ -26,7 +24,7 @@ def head_start(tally: Tally, control: int, treated: int) -> float:
     first, second = tally.times[control], tally.times[treated]
     mean, gap = (first[0] + second[0]) / (n0 + n1), first[0] / n0 - second[0] / n1
     variance = max((first[1] + second[1]) / (n0 + n1) - mean * mean, 1e-14 * mean * mean)
-    return float(gap) if gap * gap > _PLAUSIBLE_Z**2 * variance * (1 / n0 + 1 / n1) else 0.0
+    return float(gap) if gap * gap > PLAUSIBLE_Z**2 * variance * (1 / n0 + 1 / n1) else 0.0
 
 
 @inner
@@ -57,7 +55,7 @@ def _has_been_even_for(findings: Findings, tally: Tally, control: int, treated: 
     for lane in range(LANES):
         joined = tally.windows[tables.cells[treated].first_window_row, lane]
         total = joined + tally.windows[tables.cells[control].first_window_row, lane]
-        is_recent = _ENOUGH_NEWCOMERS <= total < tally.detail_units[control] + tally.detail_units[treated]
+        is_recent = ENOUGH_NEWCOMERS <= total < tally.detail_units[control] + tally.detail_units[treated]
         if (
             age_of(tally, lane) >= seconds
             and is_recent

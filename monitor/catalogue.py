@@ -1,5 +1,8 @@
 """A plan's measures and series, numbered, and what each event does to them."""
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
 import numpy as np
 
 from monitor.compiled import Array
@@ -8,19 +11,28 @@ from monitor.plan import Plan
 from monitor.tables import MEASURE, SELECTOR, SERIES, TERM
 
 
+class Version(NamedTuple):
+    """A metric, with totals that began when a guardrail on it was last edited."""
+
+    metric: str
+    epoch: int = 0
+
+
 def _window_rows(series: Series, may_rise: bool) -> int:
     """How many power sums its windows need. Of a lone total's cubes, only those of a rising count are used."""
     return 9 if series.y else 1 if series.x.is_binary else 3 if may_rise and series.x.kind == COUNT else 2
 
 
 class Catalogue:
-    def __init__(self, plan: Plan) -> None:
-        self.recipes = {name: recipe_of(metric, plan.metrics) for name, metric in plan.metrics.items()}
-        guardrails = dict.fromkeys(name for each in plan.experiments.values() for name in each.guardrails)
+    def __init__(self, plan: Plan, in_use: Iterable[Version]) -> None:
+        """`in_use` are the guardrails."""
+        guardrails = dict.fromkeys(in_use)
+        versions = (*map(Version, plan.metrics), *guardrails)
+        self.recipes = {each: recipe_of(plan.metrics[each.metric], plan.metrics, each.epoch) for each in versions}
         guarded = [self.recipes[name] for name in guardrails]
         windowed = dict.fromkeys(each for recipe in guarded for each in (recipe.recent, recipe.trend) if each)
         self.series = {each: index for index, each in enumerate(windowed)}
-        rising = {self.recipes[name].recent for name in guardrails if plan.metrics[name].side > 0}
+        rising = {self.recipes[name].recent for name in guardrails if plan.metrics[name.metric].side > 0}
         self.window_rows = {each: _window_rows(each, each in rising) for each in windowed}
 
         with_priors = [recipe.tested for recipe in guarded if plan.history and not recipe.tested.y]

@@ -1,7 +1,7 @@
 """What an experiment keeps for each unit and each cell, given the metrics that it follows."""
 
 from monitor.buckets import COUNT_AXIS, SIGNED_AXIS, SIGNED_BUCKETS
-from monitor.catalogue import Catalogue
+from monitor.catalogue import Catalogue, Version
 from monitor.measures import SUM, TAIL, Measure, Series
 
 Rows = list[tuple[float, ...]]
@@ -11,7 +11,12 @@ class Columns:
     """Experiments that follow and test the same metrics share one of these."""
 
     def __init__(
-        self, catalogue: Catalogue, followed: list[str], guardrails: list[str], invariants: list[str], has_priors: bool
+        self,
+        catalogue: Catalogue,
+        followed: list[Version],
+        guardrails: list[Version],
+        invariants: list[Version],
+        has_priors: bool,
     ) -> None:
         guarded = [catalogue.recipes[name] for name in guardrails]
         tested = [catalogue.recipes[name].tested for name in guardrails + invariants]

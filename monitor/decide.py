@@ -1,17 +1,17 @@
 """From evidence to decisions. Pure: the same arguments give the same decisions, ids included."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Iterator
-from datetime import datetime
 from typing import NamedTuple
 
 from monitor import reasons, symptoms
-from monitor.decisions import Cause, Concern, Decision, Standing, concern_of
+from monitor.decisions import Cause, Concern, Decision, concern_of, identity
 from monitor.evidence import Evidence
 from monitor.plan import Action, Experiment
-from monitor.quantities import ALWAYS, SECOND, iso, micros
+from monitor.quantities import NEVER, SECOND, iso
 from monitor.reasons import Reason
+from monitor.schedule import completion_time, split_in_words
+from monitor.standing import Standing
 from monitor.tables import GROSS_HARM, GUARDRAIL, UNCONTROLLED
 
 SHORTEST_HOLD = 300 * SECOND  # so that evidence in a window that has just closed does not lift it
@@ -27,31 +27,23 @@ class _Verdict(NamedTuple):
 
 
 def decide(name: str, experiment: Experiment, standing: Standing, evidence: Evidence, now: int) -> list[Decision]:
-    if standing.completed_stage == evidence.stage:
+    if standing.completed_stage == evidence.period.number:
         return []
     verdicts = list(_aborts(experiment, standing, evidence)) if evidence.freshness.comparable else []
     if not verdicts and not standing.aborts:
         verdicts += _staleness(standing, evidence)
         if evidence.freshness.comparable:
-            verdicts += _stage_change(experiment, standing, evidence)
+            verdicts += _stage_change(standing, evidence)
             verdicts += _holds_and_warnings(experiment, standing, evidence, now)
             verdicts += _completion(experiment, evidence, now)
 
     decisions = []
     for sequence, (action, cause, reason, variant, metric, own_stage) in enumerate(verdicts, len(standing.decisions)):
         stage = evidence.stage if own_stage is None else own_stage
-        digest = hashlib.sha256(repr((name, sequence, now, action, cause, variant, metric)).encode()).hexdigest()
+        own_id = identity(name, sequence, now, action, cause, variant, metric)
         about = (action, cause, variant, metric, evidence.units[stage], *reason)
-        decisions.append(Decision(f"dec_{digest[:24]}", iso(now), name, stage, *about))
+        decisions.append(Decision(own_id, iso(now), name, evidence.periods[stage].number, *about))
     return decisions
-
-
-def completion_time(experiment: Experiment) -> int | None:
-    """When a last stage that compares nothing has run its hold."""
-    number, (start, _) = list(experiment.schedule().items())[-1]
-    if number < len(experiment.ramp) - 1 or experiment.treatments(number) or start == ALWAYS:
-        return None
-    return start + micros(experiment.ramp[number].hold)
 
 
 def _aborts(experiment: Experiment, standing: Standing, evidence: Evidence) -> Iterator[_Verdict]:
@@ -61,7 +53,7 @@ def _aborts(experiment: Experiment, standing: Standing, evidence: Evidence) -> I
         if verdict.variant not in aborted and not standing.is_off(str(verdict.variant)):
             aborted.add(verdict.variant)
             yield verdict
-    if experiment.on_srm == "abort" and not aborted and not standing.aborts:
+    if experiment.on_srm == "abort" and not (aborted or standing.aborts or standing.request):
         mismatch = symptoms.mismatch(evidence)
         if mismatch.is_present:
             yield _Verdict("abort", "srm", mismatch.explain(), mismatch.variant)
@@ -93,20 +85,24 @@ def _staleness(standing: Standing, evidence: Evidence) -> Iterator[_Verdict]:
         yield _Verdict("resume", "stale", Reason("The data is current again."))
 
 
-def _stage_change(experiment: Experiment, standing: Standing, evidence: Evidence) -> Iterator[_Verdict]:
+def _stage_change(standing: Standing, evidence: Evidence) -> Iterator[_Verdict]:
     was_watching = any(any(units.values()) for stage, units in evidence.units.items() if stage < evidence.stage)
-    if evidence.stage > standing.announced_stage and was_watching:
-        split = experiment.ramp[evidence.stage].split_in_words()
-        yield _Verdict("advance", "schedule", Reason(f"Stage {evidence.stage} began as scheduled: {split}."))
+    period = evidence.period
+    if period.is_dated and period.start > standing.advanced_at and was_watching:
+        reason = Reason(f"Stage {period.number} began as scheduled: {split_in_words(period.split)}.")
+        yield _Verdict("advance", "schedule", reason)
 
 
 def _holds_and_warnings(experiment: Experiment, standing: Standing, evidence: Evidence, now: int) -> Iterator[_Verdict]:
     signs: dict[tuple[str, Concern], list[symptoms.Symptom]] = defaultdict(list)
     for each in symptoms.symptoms(experiment, evidence):
         signs[each.action, concern_of(each.cause, each.variant, each.metric)].append(each)
+    stage = evidence.period.number
+    # The flag may already have the next split.
+    excused = ("srm", "contamination") if standing.request else ("contamination",) * (now >= evidence.bars.closing)
     for (action, concern), alike in signs.items():
-        is_known = concern in standing.holds if action == "hold" else (evidence.stage, concern) in standing.warned
-        if not is_known and (first := next((each for each in alike if each.is_present), None)):
+        is_new = standing.may_hold(concern, now) if action == "hold" else (stage, concern) not in standing.warned
+        if is_new and concern[0] not in excused and (first := next((each for each in alike if each.is_present), None)):
             yield _Verdict(first.action, first.cause, first.explain(), first.variant, first.metric)
 
     for concern, hold in standing.holds.items():
@@ -116,14 +112,13 @@ def _holds_and_warnings(experiment: Experiment, standing: Standing, evidence: Ev
         elif ("hold", concern) in signs and all(each.has_gone for each in signs["hold", concern]):
             # No evidence from a handful of units is not a reason to lift a hold.
             has_seen_as_much = sum(evidence.units[evidence.stage].values()) >= sum(hold.units.values())
-            if (has_seen_as_much or hold.cause == "silent") and now - micros(
-                datetime.fromisoformat(hold.ts)
-            ) >= SHORTEST_HOLD:
+            if (has_seen_as_much or hold.cause == "silent") and now - hold.time >= SHORTEST_HOLD:
                 yield _Verdict("resume", hold.cause, Reason(f"The data no longer shows this: {hold.reason}"), *about)
 
 
 def _completion(experiment: Experiment, evidence: Evidence, now: int) -> Iterator[_Verdict]:
-    end = completion_time(experiment)
+    is_last = evidence.period.end == NEVER and evidence.period.number == len(experiment.ramp) - 1
+    end = completion_time(experiment, evidence.period) if is_last else None
     if end is not None and now >= end and evidence.freshness.state == "current":
         yield _Verdict(
             "complete", "schedule", Reason("The last stage has nothing to compare, so monitoring has ended.")

@@ -1,12 +1,16 @@
-"""A decision, and the standing that an experiment's decisions add up to."""
+"""A decision: an entry in the log from which every experiment's state follows."""
 
-from collections.abc import Iterable
+import hashlib
+from datetime import datetime
 from typing import Any, Literal
 
 import msgspec
 
-from monitor.plan import Action
+from monitor.quantities import micros
+from monitor.receivers import Action
 
+# These are for the audit log, and reach no receiver.
+Record = Literal["request", "withdraw", "confirm", "approve", "add", "reload"]
 Cause = Literal[
     "guardrail",
     "limit",
@@ -24,69 +28,55 @@ Cause = Literal[
     "excluded",
     "silent",
     "denominator",
+    "gate",
+    "approval",
+    "deadline",
+    "manual",
+    "restart",
+    "retired",
+    "dropped_arm",
+    "plan",
+    "flag",
+    "flag_changed",
+    "flag_failed",
+    "failed_shutdown",
 ]
-ExperimentState = Literal["waiting", "running", "held", "aborted", "completed"]
 Concern = tuple[Cause, str | None, str | None]  # cause, variant, metric
+AUTOMATIC = "rampguard"  # the author of what no person asked for
 
 
-def concern_of(cause: Cause, variant: str | None, metric: str | None) -> Concern:
+def concern_of(cause: Cause, variant: str | None = None, metric: str | None = None) -> Concern:
     """What a hold is about. Metrics hold apart; a mismatch is one concern whichever arm is short."""
-    return (cause, variant if metric and cause != "outlier" else None, metric)
+    is_per_variant = cause == "failed_shutdown" or (metric and cause != "outlier")
+    return (cause, variant if is_per_variant else None, metric)
+
+
+def identity(*facts: object) -> str:
+    return f"dec_{hashlib.sha256(repr(facts).encode()).hexdigest()[:24]}"
+
+
+def time_of(text: str) -> int:
+    return micros(datetime.fromisoformat(text))
 
 
 class Decision(msgspec.Struct, frozen=True):
     id: str
     ts: str
-    experiment: str
+    experiment: str  # empty if it is about the plan as a whole
     stage: int
-    action: Action
+    action: Action | Record
     cause: Cause
     variant: str | None
     metric: str | None
     units: dict[str, int]
     reason: str
     details: dict[str, Any] = {}
+    author: str = AUTOMATIC
 
     @property
     def concern(self) -> Concern:
         return concern_of(self.cause, self.variant, self.metric)
 
-
-class Standing:
-    def __init__(self, decisions: Iterable[Decision] = ()) -> None:
-        self.decisions: list[Decision] = []
-        self.aborts: list[Decision] = []
-        self.holds: dict[Concern, Decision] = {}
-        self.warned: set[tuple[int, Concern]] = set()
-        self.announced_stage = -1
-        self.completed_stage: int | None = None
-        self.extend(decisions)
-
-    def extend(self, decisions: Iterable[Decision]) -> None:
-        for decision in decisions:
-            self.decisions.append(decision)
-            match decision.action:
-                case "abort":
-                    self.aborts.append(decision)
-                case "hold":
-                    self.holds[decision.concern] = decision
-                case "resume":
-                    self.holds.pop(decision.concern, None)
-                case "warn":
-                    self.warned.add((decision.stage, decision.concern))
-                case "advance":
-                    self.announced_stage = decision.stage
-                case "complete":
-                    self.completed_stage = decision.stage
-
-    def is_off(self, variant: str) -> bool:
-        return any(abort.variant == variant or abort.cause == "srm" for abort in self.aborts)
-
-    def state(self, stage: int, has_units: bool) -> ExperimentState:
-        if self.aborts:
-            return "aborted"
-        if self.completed_stage == stage:
-            return "completed"
-        if self.holds:
-            return "held"
-        return "running" if has_units else "waiting"
+    @property
+    def time(self) -> int:
+        return time_of(self.ts)

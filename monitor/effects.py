@@ -9,11 +9,12 @@ import numpy as np
 from monitor.decisions import Decision
 from monitor.interval import ESTIMATE, fill_estimates
 from monitor.layout import Layout
+from monitor.quantities import finite
 from monitor.tally import Tally
 
 
 def lift_and_interval(lift: float, low: float, high: float) -> dict[str, Any]:
-    return {"lift": lift if math.isfinite(lift) else None, "interval": None if math.isnan(high) else [low, high]}
+    return {"lift": finite(lift), "interval": None if math.isnan(high) else [low, high]}
 
 
 def with_effect(decision: Decision, layout: Layout, tally: Tally) -> Decision:
@@ -21,7 +22,8 @@ def with_effect(decision: Decision, layout: Layout, tally: Tally) -> Decision:
     if decision.metric is None:
         return decision
     name, effect = decision.experiment, dict.fromkeys(("lift", "interval"))
-    stage = next(each for each in layout.stages_of[name] if each.number == decision.stage)
+    begun = layout.stages_of[name][: 1 + layout.stage_at(name, decision.time).index - layout.stages_of[name][0].index]
+    stage = next(each for each in reversed(begun) if each.number == decision.stage)
     # A resume can name a metric or a variant that the plan has since lost.
     if decision.metric in layout.reading_of[name] and decision.variant in stage.shape.arms[1:]:
         asked = (stage.index, layout.reading_of[name][decision.metric], stage.shape.arms.index(decision.variant))

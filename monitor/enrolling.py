@@ -12,6 +12,7 @@ from monitor.tables import NEW, RETURNING, SETTLING
 from monitor.units import EXCLUDED, FRESH, STALE, UNDATED, add_enrolment, admit
 from monitor.windows import amount_of, history_of
 
+_LONGEST_DELAY = 86_400  # seconds, so that one wrong clock does not sway the mean
 _UNITS_TO_OPEN = 5  # so that one wrong clock in a file does not date the stage
 
 
@@ -30,6 +31,8 @@ def fold_exposure(state: State, row: Record, experiment: int) -> None:
     if arm < 0:
         state.tally.unknown_variants[experiment] += 1
         return
+    state.tally.exposures[first_cell + arm, 0] += 1
+    state.tally.exposures[first_cell + arm, 1] += min(max(state.tally.clock[0] - row.ts // SECOND, 0), _LONGEST_DELAY)
 
     slot = admit(state.units, row.unit)
     unit = state.units.table[slot]
@@ -55,15 +58,13 @@ def fold_exposure(state: State, row: Record, experiment: int) -> None:
         enrolment = state.units.enrolments[index]
         enrolment.since, enrolment.cell, enrolment.segments = row.ts, first_cell + arm, int(row.value)
         flag_age = int(row.value) >> FLAG_AGE_SHIFT
-        # A flag may change as long after a stage's start as it may before its end.
-        changed_by = tables.stages[stage].start + (tables.stages[stage].end - tables.stages[stage].closing)
-        is_stale = stage > first_stage and row.ts - (flag_age - 1) * SECOND < changed_by
+        is_stale = row.ts - (flag_age - 1) * SECOND < tables.stages[stage].fresh_from
         enrolment.flag = UNDATED if not flag_age else STALE if is_stale else FRESH
         if unit.first_track >= 0 and unit.burst != EXCLUDED:
             _take_past(state, unit, index, old_since, old_cell)
     count_enrolment(state, unit, index, 1)
-    if stages > 1 and is_first:
-        _relate_stages(state, unit, experiment)
+    if tables.stages[stage].strata > 1 and is_first:
+        relate_stages(state, unit, experiment)
 
 
 @inlined
@@ -185,7 +186,7 @@ def _stratified_cell(state: State, index: int, earliest: int) -> int:
 
 
 @outlined
-def _relate_stages(state: State, unit: Record, experiment: int) -> None:
+def relate_stages(state: State, unit: Record, experiment: int) -> None:
     """The unit's earliest stage tells whether it is new in the others, and ends its history for all."""
     store, earliest = state.units, earliest_enrolment(state, unit, experiment)
     for index in range(unit.block, unit.block + unit.enrolments):

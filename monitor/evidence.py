@@ -8,6 +8,7 @@ from monitor.census import Diagnosis
 from monitor.compiled import Array
 from monitor.findings import Findings
 from monitor.layout import Layout, StageView
+from monitor.schedule import Period
 from monitor.tables import NEW, RETURNING, SETTLING
 from monitor.tally import Tally
 
@@ -42,7 +43,8 @@ class Tested:
 
 @dataclass(frozen=True)
 class Evidence:
-    stage: int
+    stage: int  # an index in the layout, as in `tested`, `periods` and `units`
+    periods: dict[int, Period]
     arms: list[str]
     split: dict[str, float]
     bars: Found
@@ -57,12 +59,15 @@ class Evidence:
     diagnosis: Diagnosis | None
     freshness: Freshness
 
+    @property
+    def period(self) -> Period:
+        return self.periods[self.stage]
 
-def count_by_arm(layout: Layout, stage: StageView, counts: Array) -> dict[str, int]:
+
+def count_by_arm(stage: StageView, counts: Array) -> dict[str, int]:
     """`counts` per cell, summed over strata, for the stage's arms and any other that has units."""
-    planned = layout.plan.experiments[stage.shape.experiment].ramp[stage.number].split
     totals = zip(stage.shape.arms, counts[stage.cells].sum(axis=0).tolist(), strict=True)
-    return {arm: count for arm, count in totals if count or arm in planned}
+    return {arm: count for arm, count in totals if count or arm in stage.period.split}
 
 
 def _named(table: Array, index: int) -> Found:
@@ -85,14 +90,15 @@ def gather(
         return layout.catalogue.selectors[selector].event if selector >= 0 else None
 
     return Evidence(
-        stage=stage.number,
+        stage=stage.index,
+        periods={each.index: each.period for each in begun},
         arms=shape.arms,
         split=shape.split,
         bars=_named(layout.tables.stages, stage.index),
-        units={each.number: count_by_arm(layout, each, tally.units) for each in begun},
+        units={each.index: count_by_arm(each, tally.units) for each in begun},
         tested=[
             Tested(
-                each.number,
+                each.index,
                 *test,
                 layout.plan.metrics[test.metric].kind,
                 silent_event(number),

@@ -58,6 +58,21 @@ class FlagService(SecretPlace):
             yield ("url",), "must be the server's address alone; keep credentials where secret_env or secret_file says"
 
 
+class FlagState(NamedTuple):
+    is_on: bool
+    split: dict[str, float]  # what it serves while on: percent of traffic by arm, without the arms that get none
+
+    def serves(self, split: Split) -> bool:
+        """Whether it is on and has this split, but for a service's rounding."""
+        pairs = ((self.split.get(arm, 0), split.get(arm, 0)) for arm in {*self.split, *split})
+        return self.is_on and all(abs(has - wanted) <= _rounding(wanted) for has, wanted in pairs)
+
+
+def _rounding(percent: float) -> float:
+    """The coarsest weights are Unleash's tenths of a percent. A small arm must be exact in proportion."""
+    return min(2 * WHOLE_WITHIN - 0.001, 0.02 * percent)
+
+
 class Rollout(NamedTuple):
     """A split as flag services have it: who is let in, and how those are divided."""
 
@@ -168,14 +183,14 @@ def _ramp_problems(ramp: Ramp, kind: str) -> Iterator[tuple[Place, str]]:
     for number, split in enumerate(ramp.splits):
         weights = ramp.flag.rollout_for(split, ramp.arms[0]).weights
         first = first or weights
-        if problem := _inexpressible(ramp.flag, kind, split, ramp.arms[0]):
+        if problem := inexpressible(ramp.flag, kind, split, ramp.arms[0]):
             yield ("ramp", number, "split"), problem
         elif ramp.flag.ramps_by == "rollout" and len(weights) > 1 and not _are_alike(weights, first):
             problem = "changes the proportions within the rollout; keep them, or write `ramps_by: weights` under `flag`"
             yield ("ramp", number, "split"), problem
 
 
-def _inexpressible(flag: Flag, kind: str, split: Split, control: str) -> str | None:
+def inexpressible(flag: Flag, kind: str, split: Split, control: str) -> str | None:
     """Why such a flag cannot serve the split, with the likely fix."""
     total, rollout = sum(split.values()), flag.rollout_for(split, control)
     if flag.outside == "control" and total < 100 - WHOLE_WITHIN:

@@ -1,18 +1,17 @@
 """Whether a stage has shown enough for the ramp to take its next step, and what it still lacks."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from monitor.decisions import Standing
 from monitor.evidence import Freshness
 from monitor.feeds import is_heard
 from monitor.layout import Layout, StageView
-from monitor.plan import Plan
 from monitor.proof import PROOF, fill_proofs
 from monitor.quantities import SECOND, micros
+from monitor.standing import Standing
 from monitor.tables import GUARDRAIL, SETTLING
 from monitor.tally import Tally
 
@@ -22,11 +21,16 @@ _FULL_RISK_PERCENT = 50
 
 
 def assess_gates(
-    layout: Layout, tally: Tally, standings: Mapping[str, Standing], now: int, freshness: Freshness
+    layout: Layout,
+    tally: Tally,
+    standings: Mapping[str, Standing],
+    now: int,
+    freshness: Freshness,
+    names: Iterable[str],
 ) -> dict[str, Gate | None]:
     """For each experiment's current stage. One that compares nothing has no gate."""
-    stages = [layout.stage_at(name, now) for name in layout.names]
-    asked = [row for stage in stages for row in _proofs_needed(layout.plan, stage)]
+    stages = [layout.stage_at(name, now) for name in names]
+    asked = [row for stage in stages for row in _proofs_needed(layout, stage)]
     proofs = np.array(asked, PROOF)
     fill_proofs(layout.tables, tally, proofs)
     found: dict[int, list[tuple[int, float, float]]] = {stage.index: [] for stage in stages}
@@ -34,13 +38,20 @@ def assess_gates(
         found[stage].append((test, tolerance, growth))
     return {
         name: _gate(layout, tally, stage, found[stage.index], standings[name], now, freshness)
-        for name, stage in zip(layout.names, stages, strict=True)
+        for stage in stages
+        for name in [stage.shape.experiment]
     }
 
 
-def _proofs_needed(plan: Plan, stage: StageView) -> list[tuple[int, int, float, float, float]]:
-    experiment, rows = plan.experiments[stage.shape.experiment], []
-    following = experiment.ramp[stage.number + 1 :]
+def running_since(stage: StageView, tally: Tally) -> int | None:
+    """None until it has units."""
+    opened = int(tally.opened[stage.index]) * SECOND
+    return max(opened, stage.shape.start) if opened else None
+
+
+def _proofs_needed(layout: Layout, stage: StageView) -> list[tuple[int, int, float, float, float]]:
+    experiment, rows = layout.plan.experiments[stage.shape.experiment], []
+    following = [each.period for each in layout.stages_of[stage.shape.experiment] if each.index > stage.index]
     for test, (role, variant, metric) in stage.tests.items():
         if role == GUARDRAIL and (tolerance := experiment.guardrails[metric].tolerance):
             percent = following[0].split.get(variant) if following else _FULL_RISK_PERCENT
@@ -65,12 +76,15 @@ def _gate(
     freshness: Freshness,
 ) -> Gate | None:
     experiment = layout.plan.experiments[stage.shape.experiment]
-    if not experiment.treatments(stage.number):
+    if not stage.period.treatments(experiment.control):
         return None
     settled_units = dict(zip(stage.shape.arms, tally.units[stage.cells[:SETTLING]].sum(0).tolist(), strict=True))
-    units, opened = sum(settled_units.values()), int(tally.opened[stage.index]) * SECOND
-    elapsed = max(0, now - max(opened, stage.shape.start)) if opened else 0
-    hold_left = max(0, micros(layout.plan.least_hold(experiment, stage.number)) - elapsed)
+    units, opened = sum(settled_units.values()), running_since(stage, tally)
+    elapsed = max(0, now - opened) if opened else 0
+    hold_left = max(0, micros(layout.plan.least_hold(experiment, stage.number, stage.period.is_change)) - elapsed)
+    own_least = experiment.ramp[stage.number].min_units
+    least_units = experiment.min_units if own_least is None else own_least
+    fewest_units = min(settled_units[arm] for arm in stage.shape.split)
     enrolling = min(elapsed, now - int(layout.tables.stages["settled"][stage.index]))
 
     guardrails: dict[str, dict[str, Any]] = {}
@@ -81,10 +95,8 @@ def _gate(
     unproven = list(dict.fromkeys(stage.tests[test].metric for test, _, growth in proofs if growth != 1))
     is_proven = bool(proofs) and not unproven
     growth = 1 if experiment.gate == "soak" else float(np.max([each for *_, each in proofs] or math.nan))
-    is_closed, has_every_arm = (
-        standing.aborts or standing.holds,
-        opened and all(map(settled_units.get, stage.shape.split)),
-    )
+    growth = max(growth, least_units / max(1, fewest_units))  # NaN stays
+    is_closed, has_every_arm = standing.aborts or standing.blocking_holds, opened and fewest_units
     is_known = has_every_arm and not is_closed and not math.isnan(growth)
 
     if is_closed:
@@ -92,16 +104,15 @@ def _gate(
     elif freshness.state != "current":
         verdict, reason = "waiting", f"The data is not current: {freshness.detail}."
     elif not has_every_arm:
-        verdict, reason = (
-            "waiting",
-            f"Too few units have enrolled{' since the flag settled' * (stage.number > experiment.start_stage)}.",
-        )
+        verdict, reason = "waiting", f"Too few units have enrolled{' since the flag settled' * stage.period.is_change}."
     elif unheard := _unheard(layout, tally, stage):
         verdict, reason = "waiting", f"No unit has had an event that {', '.join(unheard)} needs."
     elif not proofs and experiment.gate == "proof":
         verdict, reason = "waiting", "No guardrail has a tolerance, so nothing can be proven; give one or `gate: soak`."
     elif unproven and experiment.gate == "proof":
         verdict, reason = "waiting", f"Harm beyond the tolerance is not ruled out for {', '.join(unproven)}."
+    elif fewest_units < least_units:
+        verdict, reason = "waiting", f"An arm has {fewest_units:,} units, and each needs {least_units:,}."
     elif hold_left:
         verdict, reason = "waiting", "The stage has not run its hold."
     elif is_proven:

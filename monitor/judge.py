@@ -1,18 +1,20 @@
 """Look at the statistics, and decide for the experiments where there may be something to decide."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from monitor.census import Diagnosis
 from monitor.compiled import Array
-from monitor.decide import completion_time, decide
-from monitor.decisions import Decision, Standing
+from monitor.decide import decide
+from monitor.decisions import Decision
 from monitor.effects import with_effect
 from monitor.evidence import Freshness, gather
 from monitor.findings import empty_findings
 from monitor.layout import Layout
-from monitor.quantities import ALWAYS, SECOND
+from monitor.quantities import ALWAYS, NEVER, SECOND
+from monitor.schedule import completion_time
+from monitor.standing import Standing
 from monitor.tally import Tally
 from monitor.weighing import EVERYTHING, weigh_stages
 
@@ -22,18 +24,17 @@ IN_FLIGHT = 3 * SECOND  # how long a live event may take to be counted without l
 class Judge:
     """Proposes decisions. The caller stores them, then adds them to `standings`."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, standings: Mapping[str, Standing] | None = None) -> None:
         self.layout = layout
-        self.standings = {name: Standing() for name in layout.names}
+        self.standings = {name: Standing() if standings is None else standings[name] for name in layout.names}
         self.findings = empty_findings(layout)
         self.diagnoses: dict[int, Diagnosis | None] = {}  # by stage; the caller fills it in for the `suspects`
         # Times at which an experiment changes without any evidence: stage starts and completions.
         milestones = {(stage.shape.start, stage.shape.experiment) for stage in layout.stages}
-        for name, experiment in layout.plan.experiments.items():
-            if (end := completion_time(experiment)) is not None:
+        for name, stages in layout.stages_of.items():
+            if (end := completion_time(layout.plan.experiments[name], stages[-1].period)) is not None:
                 milestones.add((end, name))
-        self.milestones = sorted(each for each in milestones if each[0] != ALWAYS)
-        self._first_stages = {stages[0].index for stages in layout.stages_of.values()}
+        self.milestones = sorted(each for each in milestones if each[0] not in (ALWAYS, NEVER))
 
     def look(self, tally: Tally, earlier_units: Array, now: int, freshness: Freshness) -> list[Decision]:
         """Judge every experiment on live data. `earlier_units` are as they stood IN_FLIGHT ago."""
@@ -50,9 +51,22 @@ class Judge:
         """The experiments for which `decide` may have something to say."""
         changed = np.flatnonzero(self.findings.stages["signature"] != self.findings.stages["decided"])
         names = {self.layout.stages[stage].shape.experiment for stage in changed}
-        names |= {name for name, standing in self.standings.items() if standing.holds and not standing.aborts}
+        for name, standing in self.standings.items():
+            if (standing.holds or standing.overruled) and not standing.aborts:
+                names.add(name)
         names |= {name for time, name in self.milestones if time <= now and self._awaits_milestone(name, now)}
         return sorted(names)
+
+    def is_in_doubt(self, name: str) -> bool:
+        """Whether some evidence is past its bar, and only waits to have outlasted the events in flight."""
+        found, now = self.findings, int(self.findings.look["now"][0])
+        stage = self.layout.stage_at(name, now)
+        tests, shares = list(stage.tests), found.stages[stage.index]
+        seen = np.r_[found.harms["first_seen"][tests], found.late_harms["first_seen"][tests], shares["first_seen"]]
+        is_unproven_mismatch = (
+            shares["log_exact"] >= self.layout.tables.stages["mismatch_bar"][stage.index] > shares["log_sure"]
+        )
+        return bool(is_unproven_mismatch or (now - seen[seen > 0] <= IN_FLIGHT).any())
 
     def weigh(self, tally: Tally, stages: Iterable[int], now: int, patience: int = 0) -> None:
         indices = np.fromiter(stages, np.int64)
@@ -76,7 +90,7 @@ class Judge:
             stage = self.layout.stage_at(name, now)
             evidence = gather(self.layout, stage, tally, self.findings, self.diagnoses.get(stage.index), freshness)
             decisions += (own := decide(name, self.layout.plan.experiments[name], self.standings[name], evidence, now))
-            if not own and freshness.comparable:
+            if not own and freshness.comparable and not self.standings[name].request:
                 begun = slice(self.layout.stages_of[name][0].index, stage.index + 1)
                 found["decided"][begun] = found["signature"][begun]
         return [with_effect(each, self.layout, tally) for each in decisions]
@@ -85,5 +99,5 @@ class Judge:
         standing, stage = self.standings[name], self.layout.stage_at(name, now)
         if standing.aborts or standing.completed_stage == stage.number:
             return False
-        is_unannounced = stage.number > standing.announced_stage and stage.index not in self._first_stages
-        return is_unannounced or not self.layout.plan.experiments[name].treatments(stage.number)
+        is_unannounced = stage.period.is_dated and stage.period.start > standing.advanced_at
+        return is_unannounced or not stage.period.treatments(self.layout.plan.experiments[name].control)

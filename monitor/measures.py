@@ -43,12 +43,14 @@ class Measure:
     window: int = NEVER
     q: float = 0.0
     terms: tuple[tuple["Measure", float], ...] = ()
+    epoch: int = 0  # sets a guardrail's totals apart from those that it had before it was edited
 
     @property
     def name(self) -> str:
         """Its identity in checkpoints."""
         terms = [(part.name, weight) for part, weight in self.terms]
-        return msgspec.json.encode([self.kind, self.selector, self.ceiling, self.window, self.q, terms]).decode()
+        facts = [self.kind, self.selector, self.ceiling, self.window, self.q, terms]
+        return msgspec.json.encode([*facts, self.epoch] if self.epoch else facts).decode()
 
     @property
     def is_binary(self) -> bool:
@@ -85,20 +87,22 @@ class Recipe(NamedTuple):
     trend: Series | None  # what is compared with its own past; it must add up over time
 
 
-def recipe_of(metric: Metric, metrics: dict[str, Metric]) -> Recipe:
+def recipe_of(metric: Metric, metrics: dict[str, Metric], epoch: int = 0) -> Recipe:
     def measure(part: Part | Metric) -> Measure:
         selector = Selector.of(str(part.event), metric.where, {} if part is metric else part.where)
         ceiling = 1.0 if part.kind == "conversion" else math.inf
         window = micros(metric.window) if metric.window else NEVER
-        return Measure(SUM if part.kind == "sum" else COUNT, selector, ceiling, window)
+        return Measure(SUM if part.kind == "sum" else COUNT, selector, ceiling, window, epoch=epoch)
 
     if metric.numerator and metric.denominator:
         plain = tested = Series(measure(metric.numerator), measure(metric.denominator))
     elif metric.q:
         selector = measure(metric).selector
-        plain = tested = Series(Measure(TAIL, selector, q=metric.q), Measure(VALUED, selector))
+        plain = tested = Series(
+            Measure(TAIL, selector, q=metric.q, epoch=epoch), Measure(VALUED, selector, epoch=epoch)
+        )
     elif metric.parts:
-        parts = [(recipe_of(metrics[name], metrics), weight) for name, weight in sorted(metric.parts.items())]
+        parts = [(recipe_of(metrics[name], metrics, epoch), weight) for name, weight in sorted(metric.parts.items())]
         plain = Series(Measure(WEIGHTED, terms=tuple((part.plain.x, weight) for part, weight in parts)))
         tested = Series(Measure(WEIGHTED, terms=tuple((part.tested.x, weight) for part, weight in parts)))
     else:

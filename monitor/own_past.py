@@ -10,6 +10,7 @@ from monitor.findings import JOINED, POOLED_ROWS, UNITS, Findings
 from monitor.lanes import LANES, at_most, load, store
 from monitor.levels import can_compare, gap_variance, level_of
 from monitor.quantities import SECOND
+from monitor.sample_ratio import ENOUGH_NEWCOMERS
 from monitor.tables import STRATA, UNCONTROLLED
 from monitor.tally import WINDOWS_BEGAN, XX, YY, Tally, X, Y
 from monitor.window_budget import age_of
@@ -17,7 +18,6 @@ from monitor.windows import first_row
 
 DEGRADED_Z = 5.0
 _SHORTEST = 60  # seconds; below that, a scheduled job looks like an outage
-_ENOUGH_NEWCOMERS = 30
 _CONTROL, _TREATED, _BOTH = range(3)
 
 
@@ -62,8 +62,11 @@ def _weigh_last_stage(findings: Findings, tally: Tally, index: int, test: Record
     """With no control, hold a rising ratio or quantile against the stage before. A mean would grow with time."""
     tables, stage, reading = findings.tables, findings.tables.stages[index], findings.tables.readings[test.plain]
     experiment, everyone = tables.experiments[stage.experiment], (1 << STRATA) - 1
-    if index > experiment.first_stage and reading.y >= 0 and test.side > 0:
-        before = level_of(tally, tables.stages[index - 1], reading, test.arm, everyone)
+    last = index - 1
+    while last >= experiment.first_stage and tables.stages[last].start == stage.start:
+        last -= 1  # it was skipped
+    if last >= experiment.first_stage and reading.y >= 0 and test.side > 0:
+        before = level_of(tally, tables.stages[last], reading, test.arm, everyone)
         now, factor = level_of(tally, stage, reading, test.arm, everyone), 1 + experiment.degradation
         if can_compare(before, now):
             found.past_z = max(0.0, (now.mean - factor * before.mean) / math.sqrt(gap_variance(before, now, factor)))
@@ -133,7 +136,7 @@ def _traffic_ratio(sums: Array, tally: Tally, index: int, lane: int, longer: int
     """Recent traffic over past traffic: by time, newcomers or enrolled units, whichever explains the most."""
     starts, joined, units = tally.window_starts[0], sums[JOINED, lane], sums[UNITS, lane]
     past_joined = sums[JOINED, longer] - joined
-    if past_joined < _ENOUGH_NEWCOMERS:
+    if past_joined < ENOUGH_NEWCOMERS:
         return math.nan
     if side < 0:
         return float(min(age_of(tally, lane) / (starts[lane] - starts[longer]), joined / past_joined))

@@ -7,10 +7,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, HttpUrl, model_validator
 
 from monitor.flags import Flag, FlagService, Ramp, flag_problems
+from monitor.hours import Hours
 from monitor.metrics import PER_UNIT_KINDS, Metric, Where
 from monitor.quantities import (
-    ALWAYS,
-    NEVER,
     Duration,
     ErrorRate,
     Fraction,
@@ -18,7 +17,6 @@ from monitor.quantities import (
     Rate,
     Share,
     TrafficPercent,
-    micros,
 )
 from monitor.receivers import Action as Action
 from monitor.receivers import Receiver
@@ -26,6 +24,7 @@ from monitor.section import Name, Place, Section, suggest
 
 MAX_METRICS_PER_EXPERIMENT = 64
 MAX_SEGMENTS = 4
+Count = Annotated[int, Field(ge=0, le=10**12)]
 
 
 class Guardrail(Section):
@@ -37,9 +36,9 @@ class Stage(Section):
     split: dict[Name, TrafficPercent] = Field(min_length=1)
     hold: Duration = timedelta(0)
     at: Instant | None = None
-
-    def split_in_words(self) -> str:
-        return ", ".join(f"{arm} {percent:g}%" for arm, percent in self.split.items())
+    approval: bool = False
+    min_units: Count | None = None
+    deadline: Duration | None = None
 
     def contradictions(self) -> Iterator[tuple[Place, str]]:
         total = sum(self.split.values())
@@ -58,6 +57,10 @@ class Defaults(Section):
     invariants: list[Name] = []
     metrics: list[Name] | None = None
     gate: Literal["proof", "soak"] = "proof"
+    mode: Literal["act", "observe"] = "act"
+    min_units: Count = 0
+    deadline: Duration = timedelta(days=7)
+    advance_during: Hours | None = None
     settle: Duration = timedelta(seconds=60)
     contamination: Annotated[Fraction, Field(gt=0, le=1)] = 0.01
     twyman: Annotated[Fraction, Field(gt=0)] = 1.0
@@ -83,21 +86,14 @@ class Experiment(Defaults):
         """It ran before it was watched, so what its units did earlier may be treated history."""
         return self.since is not None or self.start_stage > 0
 
+    @property
+    def moves_flag(self) -> bool:
+        return self.flag is not None and self.mode == "act"
+
     def treatments(self, stage: int) -> list[str]:
         """The arms that this stage can compare with its control."""
         split = self.ramp[stage].split
         return [arm for arm in self.arms[1:] if split.get(arm)] if split.get(self.control) else []
-
-    def schedule(self) -> dict[int, tuple[int, int]]:
-        """Start and end of each stage whose start is known, in order."""
-        first_times = (self.since, self.ramp[self.start_stage].at)
-        starts = {self.start_stage: max((micros(time) for time in first_times if time), default=ALWAYS)}
-        for number, stage in enumerate(self.ramp):
-            if number > self.start_stage and stage.at:
-                starts[number] = max(micros(stage.at), starts[self.start_stage])
-        ends = [*list(starts.values())[1:], NEVER]
-        spans = zip(starts, starts.values(), ends, strict=True)
-        return {number: (start, end) for number, start, end in spans if start < end}
 
     def contradictions(self) -> Iterator[tuple[Place, str]]:
         in_splits = list(dict.fromkeys(arm for stage in self.ramp for arm in stage.split))
@@ -115,6 +111,9 @@ class Experiment(Defaults):
             if stage.at and latest and stage.at <= latest:
                 yield ("ramp", number, "at"), f"must be later than the stage before ({latest.isoformat()})"
             latest = stage.at or latest
+            if stage.approval and (stage.at or not number):
+                why = "it starts at its `at`" if stage.at else "it starts with the data"
+                yield ("ramp", number, "approval"), f"cannot be awaited, since {why}; put it on a stage that waits"
 
 
 class Exclusion(Section):
@@ -144,10 +143,17 @@ class Plan(Section):
             return given  # validation reports it, once and in its place
         return given | {"experiments": experiments}
 
-    def recipients(self, action: Action, experiment: str) -> list[str]:
+    def recipients(self, action: str, experiment: str, cause: str = "") -> list[str]:
         """The receivers that the outbox owes such a decision. The experiment may have left the plan."""
-        owner = self.experiments[experiment].owner if experiment in self.experiments else None
-        return [name for name, receiver in self.receivers.items() if receiver.is_owed(action, owner)]
+        settings = self.experiments.get(experiment)
+        owner, is_observed = (settings.owner, settings.mode == "observe") if settings else (None, False)
+        # A webhook may well switch a flag.
+        is_withheld = is_observed and action in ("abort", "advance")
+        return [
+            name
+            for name, receiver in self.receivers.items()
+            if receiver.is_owed(action, owner, cause) and not (is_withheld and receiver.kind == "webhook")
+        ]
 
     def flag_service_of(self, experiment: str) -> str | None:
         """The name of the service that holds the experiment's flag, if it has one."""
@@ -161,12 +167,12 @@ class Plan(Section):
         parts = [part for name in named if name in self.metrics for part in self.metrics[name].parts]
         return list(dict.fromkeys(named + parts))
 
-    def least_hold(self, experiment: Experiment, number: int) -> timedelta:
+    def least_hold(self, experiment: Experiment, number: int, is_change: bool) -> timedelta:
         """A stage's `hold`, or if longer, the time for flags to settle and for events to happen and arrive."""
         metrics = [self.metrics[name] for name in experiment.guardrails]
         metrics += [self.metrics[part] for metric in metrics for part in metric.parts]
         window = max((metric.window for metric in metrics if metric.window), default=timedelta(0))
-        settle = experiment.settle if number > next(iter(experiment.schedule())) else timedelta(0)
+        settle = experiment.settle if is_change else timedelta(0)
         return max(experiment.ramp[number].hold, settle + window + self.lateness)
 
     def contradictions(self) -> Iterator[tuple[Place, str]]:
@@ -178,6 +184,14 @@ class Plan(Section):
             elif place[0] == "metrics" and self.metrics[metric].cap == "auto":
                 yield place, f"a part needs a fixed cap or none, and {metric!r} has `cap: auto`"
         for name, experiment in self.experiments.items():
+            service = self.flag_services.get(self.flag_service_of(name) or "") if self.flag_services else None
+            if service and service.kind == "flagd" and experiment.mode == "observe":
+                yield ("experiments", name, "mode"), "cannot be observe, since rampguard itself serves a flagd flag"
+            is_gated = any(not stage.at for stage in experiment.ramp[experiment.start_stage + 1 :])
+            can_pass = experiment.gate == "soak" or any(each.tolerance for each in experiment.guardrails.values())
+            if experiment.moves_flag and is_gated and not can_pass:
+                problem = "a ramp that moves itself needs a guardrail with a `tolerance`, or `gate: soak`"
+                yield ("experiments", name, "guardrails"), problem
             for metric in self._floors_without_windows(experiment):
                 problem = f"{metric!r} starts from 0 in every stage; give that metric a `window` in which to reach this"
                 yield ("experiments", name, "guardrails", metric, "limit"), problem

@@ -1,6 +1,6 @@
 """Turn a plan's YAML into a Plan, or into errors that give the line and the likely fix."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, get_args, get_origin
 
 import yaml
@@ -21,18 +21,22 @@ class PlanError(Exception):
     pass
 
 
-def parse_plan(source: bytes | str, filename: str = "plan") -> Plan:
+def parse_plan(source: bytes | str, filename: str = "plan", added: Mapping[str, str] | None = None) -> Plan:
+    """`added` has more experiments, each as YAML, by name. One in the file takes the place of such a one."""
     document = _Document(filename)
-    try:
-        root = yaml.compose(source, Loader=yaml.CSafeLoader)
-    except yaml.MarkedYAMLError as error:
-        raise PlanError(f"{document.at(error.problem_mark)}: not valid YAML: {_cause(source, error)}") from None
-    except yaml.YAMLError:
-        raise PlanError(f"{filename}: not text that YAML can read; save it as UTF-8") from None
+    root = document.compose(source)
     if not isinstance(root, yaml.MappingNode):
         raise PlanError(f"{filename}: a plan is a mapping with the keys `metrics` and `experiments`")
+    given = document.read(root, ())
+    for name, definition in (added or {}).items():
+        if isinstance(given.get("experiments"), dict) and name not in given["experiments"]:
+            document.names[name] = document.filename = f"the added experiment {name}"
+            if (node := document.compose(definition)) is None:
+                raise PlanError(f"{document.filename} has an empty definition")
+            given["experiments"][name] = document.read(node, ("experiments", name))
+    document.filename = filename
     try:
-        return Plan.model_validate(document.read(root, ()))
+        return Plan.model_validate(given)
     except ValidationError as error:
         problems = [document.describe(*each) for each in _problems(error.errors())]
     if (hidden := len(problems) - MAX_PROBLEMS_SHOWN) > 0:
@@ -65,15 +69,26 @@ class _Document:
     def __init__(self, filename: str) -> None:
         self.filename = filename
         self.marks: dict[Place, Any] = {}
+        self.names: dict[str | int, str] = {}  # what to call the sources of experiments that are not in the file
         self.values_read = 0
 
-    def at(self, mark: Any) -> str:
-        return f"{self.filename}:{mark.line + 1}:{mark.column + 1}"
+    def compose(self, source: bytes | str) -> yaml.Node | None:
+        try:
+            node: yaml.Node | None = yaml.compose(source, Loader=yaml.CSafeLoader)
+        except yaml.MarkedYAMLError as error:
+            raise PlanError(f"{self.at(error.problem_mark)}: not valid YAML: {_cause(source, error)}") from None
+        except yaml.YAMLError:
+            raise PlanError(f"{self.filename}: not text that YAML can read; save it as UTF-8") from None
+        return node
+
+    def at(self, mark: Any, source: str | None = None) -> str:
+        return f"{source or self.filename}:{mark.line + 1}:{mark.column + 1}"
 
     def describe(self, place: Place, message: str) -> str:
         known = next(place[:size] for size in range(len(place), -1, -1) if place[:size] in self.marks)
         path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place).lstrip(".")
-        return f"{self.at(self.marks[known])}: {path}: {message}"
+        source = self.names.get(known[1]) if known[1:] and known[0] == "experiments" else None
+        return f"{self.at(self.marks[known], source)}: {path}: {message}"
 
     def read(self, node: yaml.Node, place: Place, depth: int = 0) -> Any:
         self.marks.setdefault(place, node.start_mark)

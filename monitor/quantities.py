@@ -28,6 +28,10 @@ def iso(time: int) -> str:
     return (EPOCH + time * MICROSECOND).isoformat().replace("+00:00", "Z")
 
 
+def finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
 def in_words(seconds: float) -> str:
     """As a plan would write it, to the two largest units."""
     parts, rest = list[str](), math.ceil(seconds)

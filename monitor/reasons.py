@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from monitor.census import Diagnosis
 from monitor.evidence import Evidence, Found, Tested
 from monitor.findings import ADJUSTED, CAPPED, PLAIN
-from monitor.quantities import SECOND, iso
+from monitor.quantities import SECOND, finite, iso
 
 _METHODS = {PLAIN: "plain", ADJUSTED: "cuped", CAPPED: "capped"}
 _QUALIFIERS = {PLAIN: "", ADJUSTED: ", allowing for the units' history", CAPPED: ", with the largest units capped"}
@@ -21,10 +21,6 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
-def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None
-
-
 def _time(micros: int) -> str:
     return iso(micros - micros % SECOND)
 
@@ -37,7 +33,7 @@ def _odds(log_evidence: float, log_bar: float) -> str:
 def effect(tested: Tested, harm: Found, log_bar: float, remark: str = "") -> Reason:
     """What a test found, over the stage or in a window."""
     since = _time(harm.since * SECOND) if harm is tested.late_harm else None
-    details = {"control": _finite(harm.control), "treated": _finite(harm.treated), "since": since}
+    details = {"control": finite(harm.control), "treated": finite(harm.treated), "since": since}
     if since and tested.kind == "quantile":
         shares = f"{harm.treated:.1%} of its values are in the tail, against {harm.control:.1%} in the control"
         text = f"{tested.variant} worsens {tested.metric} since {since} ({shares}){remark}."

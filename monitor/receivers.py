@@ -11,7 +11,7 @@ from monitor.section import Name, Place
 Action = Literal["abort", "hold", "resume", "advance", "complete", "warn"]
 Severity = Literal["critical", "error", "warning", "info"]
 
-SEVERITY_OF: dict[Action, Severity] = {
+SEVERITY_OF: dict[str, Severity] = {
     "abort": "critical",
     "hold": "error",
     "resume": "error",
@@ -27,6 +27,10 @@ _SECRET_OF = {
     "slack": "webhook's URL",
     "grafana": "service account's token",
 }
+
+
+def severity_of(action: str, cause: str) -> Severity:
+    return "critical" if cause == "failed_shutdown" else SEVERITY_OF[action]
 
 
 class Receiver(SecretPlace):
@@ -48,15 +52,17 @@ class Receiver(SecretPlace):
     def serves(self, owner: str | None) -> bool:
         return self.owners is None or owner in self.owners
 
-    def wants(self, action: Action, owner: str | None) -> bool:
+    def wants(self, action: str, owner: str | None, cause: str = "") -> bool:
+        if action not in SEVERITY_OF or (self.is_pager and cause == "manual" and action != "resume"):
+            return False  # whoever did it is awake
         severities = self.severities or (_PAGED_BY_DEFAULT if self.is_pager else SEVERITY_OF.values())
         is_listed = self.actions is None or action in self.actions
-        return is_listed and SEVERITY_OF[action] in severities and self.serves(owner)
+        return is_listed and severity_of(action, cause) in severities and self.serves(owner)
 
-    def is_owed(self, action: Action, owner: str | None) -> bool:
+    def is_owed(self, action: str, owner: str | None, cause: str = "") -> bool:
         """Whether the outbox must bring it the decision, if only because that may end one of its incidents."""
         may_end_one = self.kind != "webhook" and action in ("abort", "advance", "complete") and self.serves(owner)
-        return may_end_one or self.wants(action, owner)
+        return may_end_one or self.wants(action, owner, cause)
 
     def contradictions(self) -> Iterator[tuple[Place, str]]:
         yield from self._address_problems()

@@ -32,7 +32,7 @@ class Restorer:
         shapes, tally = counters.stages, self.fold.tally
         self._tracks = np.array(_sources([each.name for each in layout.catalogue.tracks], counters.tracks), np.int64)
         self._stages = np.full(len(shapes), -1)
-        self._arms = np.full((len(shapes), max(len(shape.arms) for shape in shapes)), -1)
+        self._arms = np.full((len(shapes), max((len(shape.arms) for shape in shapes), default=0)), -1)
         self._slots = np.full((len(shapes), layout.width), -1)
         for old, shape in enumerate(shapes):
             for stage in layout.stages_of.get(shape.experiment, []):

@@ -15,7 +15,8 @@ from monitor.windows import first_row
 
 _TILTS = 0.005 * 2.0 ** np.arange(10)
 _LOG_WEIGHTS = np.log(np.array([4, 6, 6, 6, 4, 2, 1, 1, 1, 1]) / 64)  # for each sign
-_PLAUSIBLE_Z = 3.0
+PLAUSIBLE_Z = 3.0
+ENOUGH_NEWCOMERS = 30  # for a window to say anything about their pace or shares
 STRAY_SHARE = 0.01
 
 
@@ -26,7 +27,7 @@ def _surplus_z(count: float, total: float, share: float) -> float:
 
 @inner
 def fits_share(count: float, total: float, share: float) -> bool:
-    return abs(_surplus_z(count, total, share)) <= _PLAUSIBLE_Z
+    return abs(_surplus_z(count, total, share)) <= PLAUSIBLE_Z
 
 
 @inner
@@ -135,7 +136,7 @@ def _is_any_suspect(tables: Tables, tally: Tally, stage: Record) -> bool:
     for cell in range(stage.first_cell, stage.first_cell + stage.arms):
         share = tables.cells[cell].weight / weight
         gap = load(tally.windows, tables.cells[cell].first_window_row) - total * share
-        is_suspect |= share > 0 and any_positive(gap * gap - _PLAUSIBLE_Z**2 * share * (1 - share) * total)
+        is_suspect |= share > 0 and any_positive(gap * gap - PLAUSIBLE_Z**2 * share * (1 - share) * total)
     return is_suspect
 
 
@@ -149,7 +150,7 @@ def weigh_recent_shares(findings: Findings, tally: Tally, index: int) -> None:
         is_suspect = False
         for arm in range(stage.arms):
             deficit, z = _deficit(tables, tally, stage, arm, lane)
-            if abs(z) > _PLAUSIBLE_Z:
+            if abs(z) > PLAUSIBLE_Z:
                 wider = _deficit(tables, tally, stage, arm, enclosing_lane(tally, lane))[0]
                 is_suspect |= not findings.look[0].patience or wider / deficit >= 0.5
         if is_suspect:

@@ -1,19 +1,22 @@
 """The status document, which `replay --json` prints and `/api/v1/status` serves."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from monitor.decisions import Standing
 from monitor.effects import lift_and_interval
 from monitor.evidence import Freshness, count_by_arm
-from monitor.gate import assess_gates
 from monitor.interval import ESTIMATE, fill_estimates
 from monitor.layout import Layout
+from monitor.quantities import finite
+from monitor.receivers import SEVERITY_OF
 from monitor.rows import EventCounts
+from monitor.situation import Situation, situations
+from monitor.standing import Standing
+from monitor.steering import next_step
 from monitor.tally import Tally
 
 Status = dict[str, Any]
@@ -26,14 +29,16 @@ def build_status(
     standings: Mapping[str, Standing],
     now: int,
     freshness: Freshness,
+    names: Iterable[str] | None = None,
 ) -> Status:
-    gates = assess_gates(layout, tally, standings, now, freshness)
     experiments: dict[str, Any] = {}
     entries: list[dict[str, Any]] = []
     asked = []
-    for name in layout.names:
+    for name, at in situations(
+        layout, tally, standings, now, freshness, layout.names if names is None else names
+    ).items():
         stage = layout.stage_at(name, now)
-        arms, log_bar = count_by_arm(layout, stage, tally.units), -math.log(layout.plan.experiments[name].alpha)
+        arms, log_bar = at.units, -math.log(layout.plan.experiments[name].alpha)
         metrics: dict[str, Any] = {metric: {arm: {} for arm in arms} for metric in layout.reading_of[name]}
         for metric, reading in layout.reading_of[name].items():
             entries += metrics[metric].values()
@@ -42,19 +47,21 @@ def build_status(
         experiments[name] = {
             "state": standings[name].state(stage.number, has_units),
             "stage": stage.number,
+            "split": stage.period.split,
             "units": arms,
             "contaminated_units": int(tally.contaminated[stage.cells].sum()),
-            "excluded_units": count_by_arm(layout, stage, tally.excluded),
+            "excluded_units": count_by_arm(stage, tally.excluded),
             "unknown_variant_exposures": int(tally.unknown_variants[layout.index_of[name]]),
             "metrics": metrics,
-            "gate": gates[name],
-            "decisions": msgspec.to_builtins(standings[name].decisions),
+            "gate": at.gate,
+            "ramp": _ramp(at),
+            "decisions": msgspec.to_builtins([each for each in at.standing.decisions if each.action in SEVERITY_OF]),
         }
 
     estimates = np.array(asked, ESTIMATE)
     fill_estimates(layout.tables, tally, estimates)
     for entry, (_, _, arm, _, level, lift, low, high) in zip(entries, estimates.tolist(), strict=True):
-        entry["mean"] = _known(level)
+        entry["mean"] = finite(level)
         if arm:
             entry |= lift_and_interval(lift, low, high)
     for experiment in experiments.values():
@@ -72,8 +79,14 @@ def build_status(
     }
 
 
-def _known(value: float) -> float | None:
-    return value if math.isfinite(value) else None
+def _ramp(at: Situation) -> dict[str, Any]:
+    return {
+        "mode": at.experiment.mode,
+        "next_stage": at.following and at.following.number,
+        **next_step(at)._asdict(),
+        "holds": list(dict.fromkeys(hold.cause for hold in at.standing.holds.values())),
+        "aborted_variants": list(filter(at.standing.is_off, at.experiment.arms[1:])),
+    }
 
 
 def _add_parts(layout: Layout, metrics: dict[str, Any]) -> None:

@@ -32,9 +32,10 @@ EXPERIMENT = record_type(
 SLOT = record_type("measure histogram values has_prior is_paired")
 PAIR = record_type("x y histogram x_size y_size")
 READING = record_type("x y pair values", "q")
-# Units that enrol before `settled`, or from `closing` on, are settling.
+# Units that enrol before `settled`, or from `closing` on, are settling. An exposure that says when its flag was
+# assigned is settling if that was before `fresh_from`.
 STAGE = record_type(
-    "experiment start settled closing end first_cell arms strata first_test tests first_values",
+    "experiment start fresh_from settled closing end first_cell arms strata first_test tests first_values",
     "harm_bar mismatch_bar check_bar",
 )
 CELL = record_type("end stage experiment arm stratum variant first_bin first_window_row", "weight old_weight")

@@ -44,6 +44,9 @@ class Tally(Bundle):
     contaminated: Array
     excluded: Array
     times: Array  # [cell, 2]: the sums of its units' first exposures, in seconds from TIME_ORIGIN, and of their squares
+    exposures: (
+        Array  # [cell of new units, 2]: its arm's since the last recovery, and the seconds that they took to come
+    )
     sums: Array  # [cell, slot]
     pairs: Array  # [cell, pair, moment]
     unknown_variants: Array  # [experiment]
@@ -70,6 +73,7 @@ def empty_tally(layout: Layout) -> Tally:
         contaminated=np.zeros(cells, np.int64),
         excluded=np.zeros(cells, np.int64),
         times=np.zeros((cells, 2)),
+        exposures=np.zeros((cells, 2), np.int64),
         sums=aligned_zeros((cells, layout.width), SUMS),
         pairs=np.zeros((cells, layout.pair_width, MOMENTS)),
         unknown_variants=np.zeros(len(layout.names), np.int64),

@@ -33,13 +33,14 @@ def weigh_stages(findings: Findings, tally: Tally, stages: Array, depths: Array,
             findings.late_harms[number].is_established = False
             if test.role != UNCONTROLLED and test.recent >= 0 and is_current:
                 weigh_late_harm(findings, tally, index, test, findings.late_harms[number])
-            if has_past_moved and (test.role == GUARDRAIL or test.role == UNCONTROLLED):
+            is_guardrail = test.role == GUARDRAIL or test.role == UNCONTROLLED
+            if has_past_moved and is_guardrail:
                 weigh_feeds(findings.tables, tally, stage, test, findings.checks[number])
                 weigh_own_past(findings, tally, index, test, findings.checks[number])
             if depth >= TESTS and test.role != UNCONTROLLED:
                 weigh_harm(findings, tally, stage, test, findings.harms[number])
                 strongest = max(strongest, findings.harms[number].log_evidence, findings.harms[number].log_typical)
-            if depth == EVERYTHING and (test.role == GUARDRAIL or test.role == UNCONTROLLED):
+            if depth == EVERYTHING and is_guardrail:
                 weigh_checks(findings, tally, index, number)
         if is_current:
             weigh_recent_shares(findings, tally, index)

@@ -9,6 +9,7 @@ from monitor.metrics import PER_UNIT_KINDS, Condition, Metric, Part
 from monitor.plan import Experiment, Plan
 from monitor.quantities import ALWAYS, in_words, iso
 from monitor.receivers import Action, Receiver
+from monitor.schedule import schedule, split_in_words
 from rampguard.inputs import load_plan
 
 
@@ -18,8 +19,8 @@ def caveats(plan: Plan) -> Iterator[str]:
         if not experiment.guardrails:
             yield f"{name} has no guardrails, so only its sample ratio is watched"
         later = list(enumerate(experiment.ramp))[experiment.start_stage + 1 :]
-        if untimed := [str(number) for number, stage in later if not stage.at]:
-            yield f"{name}: stage {', '.join(untimed)} has no `at` and will not start; rampguard moves no flag up"
+        if not experiment.flag and (untimed := [str(number) for number, stage in later if not stage.at]):
+            yield f"{name} has no `flag`, so stage {', '.join(untimed)} starts only when you report its split"
         if experiment.start_stage and not (experiment.since or experiment.ramp[experiment.start_stage].at):
             yield f"{name} has `start_stage` but no `since`, so exposures of earlier stages will look like a mismatch"
     yield from _routing_caveats(plan)
@@ -87,13 +88,21 @@ def _rules(plan: Plan, experiment: Experiment) -> Iterator[str]:
     mismatch = f"{experiment.on_srm}s on a sample ratio mismatch"
     yield mismatch + (f", and looks for its cause in {', '.join(plan.segments)}" if plan.segments else "")
     proven = ", ".join(metric for metric, guardrail in experiment.guardrails.items() if guardrail.tolerance)
-    for number, (start, _) in experiment.schedule().items():
-        when = "the first event" if start == ALWAYS else iso(start)
-        yield f"stage {number} from {when}: {experiment.ramp[number].split_in_words()}"
+    for position, period in enumerate(schedule(experiment)):
+        number = period.number
+        if position and not period.is_dated:
+            when = "when the gate before it opens" + " and a person approves" * experiment.ramp[number].approval
+        else:
+            when = f"from {'the first event' if period.start == ALWAYS else iso(period.start)}"
+        yield f"stage {number} {when}: {split_in_words(period.split)}"
         if experiment.treatments(number) and (proven or experiment.gate == "soak"):
-            hold = in_words(plan.least_hold(experiment, number).total_seconds())
+            hold = in_words(plan.least_hold(experiment, number, period.is_change).total_seconds())
             proof = "if nothing holds it, without proof" if experiment.gate == "soak" else f"with proof for {proven}"
             yield f"  its gate opens after {hold}, {proof}"
+    if experiment.advance_during:
+        yield f"advances only on {experiment.advance_during.in_words()}"
+    if experiment.mode == "observe":
+        yield "only observes: it moves no flag, and sends webhooks no abort"
     for action in ("abort", "hold"):
         if takers := _takers(plan, action, experiment):
             yield f"sends {action}s to {', '.join(takers)}"

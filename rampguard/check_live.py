@@ -8,9 +8,9 @@ from typing import TypeVar
 import aiohttp
 
 from alerts.flags.factory import open_switch
-from alerts.flags.switch import FlagState
 from alerts.outbox import DeliveryFailed
 from alerts.secrets import SecretError, load_secret
+from monitor.flags import FlagState
 from monitor.plan import Experiment, Plan
 
 LONGEST_WAIT = 61.0  # seconds, for a rate limit

@@ -1,77 +1,137 @@
-"""The loop that judges and delivers. Every worker runs it, and the one with the lease acts."""
+"""The loop that judges, steers, switches flags and delivers. Every worker runs it, and the one with the lease acts."""
 
 import asyncio
-import logging
 import time
 from collections import deque
 
+import aiohttp
 import numpy as np
 
 from alerts.alertmanager import Alertmanager
+from alerts.destinations import destinations_of
 from alerts.outbox import Outbox
 from monitor.compiled import Array
+from monitor.decisions import Decision
 from monitor.judge import IN_FLIGHT, Judge
+from monitor.lingering import Lingering
+from monitor.plan import Plan
 from monitor.quantities import SECOND
-from streams.board import Board
-from streams.decision_log import DecisionLog, Lease
+from monitor.steering import steer
+from rampguard.controls import Controls
+from rampguard.flag_keeper import FlagKeeper
+from streams.decision_log import Lease
 from streams.inquiry import Inquiry
 from streams.installation import Installation
-
-log = logging.getLogger(__name__)
 
 POLL_INTERVAL = 0.05  # seconds, like the next
 CHORE_INTERVAL = 1.0
 
 
 class Leader:
-    def __init__(self, site: Installation, judge: Judge, board: Board, decisions: DecisionLog, outbox: Outbox) -> None:
-        self._site, self._judge, self._board = site, judge, board
-        self._decisions, self._outbox = decisions, outbox
-        self._lease, self._inquiry = Lease(site), Inquiry(site, judge.layout)
-        self._alertmanagers = [each for each in outbox.destinations.values() if isinstance(each, Alertmanager)]
+    def __init__(self, site: Installation, controls: Controls, session: aiohttp.ClientSession) -> None:
+        self._site, self._controls, self._session = site, controls, session
+        self._board, self._decisions = controls.board, controls.decisions
+        self.outbox = Outbox({}, self._decisions.mark_delivered)
+        self._lease, self._flags, self._lingering = Lease(site), FlagKeeper(controls, session), Lingering()
+        self._plan: Plan | None = None  # the one that the outbox's destinations are of
+        self._judge, self._inquiry = (
+            Judge(self._board.layout, self._decisions.standings),
+            Inquiry(site, self._board.layout),
+        )
         self._past_units: deque[tuple[float, Array]] = deque()
+        self._acted_on = 0  # the log's length
 
     async def run(self) -> None:
         while True:
             await self._site.check_still_stored()
-            if not await self._lease.hold():
-                self._past_units.clear()
-                await self._outbox.follow([])
-                await self._board.refresh()
-                await asyncio.sleep(CHORE_INTERVAL)
-                continue
-            await self._decisions.refresh()
-            await self._deliver()
-            for alertmanager in self._alertmanagers:
-                alertmanager.resend_if_due()
-            suspects = self._judge.suspects(self._board.now)
-            self._judge.diagnoses = {each: self._judge.diagnoses.get(each) for each in suspects}
-            self._judge.diagnoses |= await self._inquiry.pursue(suspects, self._board.stream_time or self._board.now)
-            until, judged = time.monotonic() + CHORE_INTERVAL, None
-            while time.monotonic() < until:
-                await self._board.refresh()
-                if judged != (judged := (self._board.changes, self._board.freshness.comparable)):
-                    await self._look()
-                await asyncio.sleep(POLL_INTERVAL)
+            await (self._lead() if await self._lease.hold() else self._stand_by())
 
     async def step_down(self) -> None:
-        await self._outbox.wait(seconds=2)
+        await self.outbox.wait(seconds=2)
         if await self._lease.hold():
             await self._deliver()
-        await self._outbox.follow([])
+        await self._let_go()
         await self._lease.release()
 
-    async def _look(self) -> None:
-        board = self._board
-        proposed = self._judge.look(board.tally, self._earlier_units(), board.now, board.freshness)
-        if proposed and await self._decisions.append(proposed):
-            await self._deliver()
-            for decision in proposed:
-                level = logging.WARNING if decision.action in ("abort", "hold", "warn") else logging.INFO
-                log.log(level, "%s %s: %s", decision.action, decision.experiment, decision.reason)
+    async def _stand_by(self) -> None:
+        await self._let_go()
+        await self._board.refresh()
+        await asyncio.sleep(CHORE_INTERVAL)
+
+    async def _let_go(self) -> None:
+        self._past_units.clear()
+        self._flags.stop()
+        self._plan = None
+        await self.outbox.follow([])
+
+    async def _lead(self) -> None:
+        await self._controls.refresh()
+        await self._act()
+        await self._inquire()
+        judged = (self._board.following_plan().changes, self._board.freshness.comparable)
+        await self._decisions.propose(self._steer)
+        for destination in self.outbox.destinations.values():
+            if isinstance(destination, Alertmanager):
+                destination.resend_if_due()
+        until = time.monotonic() + CHORE_INTERVAL
+        while time.monotonic() < until:
+            await self._board.refresh()
+            if judged != (judged := (self._board.following_plan().changes, self._board.freshness.comparable)):
+                await self._decisions.propose(self._verdicts)
+            if self._acted_on != len(self._decisions.stored):
+                await self._act()
+            await asyncio.sleep(POLL_INTERVAL)
+
+    async def _follow_plan(self) -> None:
+        live = self._controls.live
+        if (plan := live.plan) is not self._plan:
+            await self._controls.record_edits("the plan's file")
+            await self.outbox.follow([])
+            secrets, log = live.file.receiver_secrets, self._decisions.stored
+            self.outbox.destinations = destinations_of(plan, secrets, log, self._site.name, self._session)
+            self._plan = plan
+
+    def _present_judge(self) -> Judge:
+        if (layout := self._board.following_plan().layout) is not self._judge.layout:
+            self._judge, self._inquiry = Judge(layout, self._decisions.standings), Inquiry(self._site, layout)
+            self._past_units.clear()
+        return self._judge
+
+    async def _inquire(self) -> None:
+        judge, board = self._present_judge(), self._board
+        suspects = judge.suspects(board.now)
+        judge.diagnoses = {each: judge.diagnoses.get(each) for each in suspects}
+        judge.diagnoses |= await self._inquiry.pursue(suspects, board.stream_time or board.now)
+
+    def _verdicts(self) -> list[Decision]:
+        judge, board = self._present_judge(), self._board
+        return judge.look(board.tally, self._earlier_units(), board.now, board.freshness)
+
+    def _steer(self) -> list[Decision]:
+        """A gate may open only on evidence that the judge has seen, and has nothing to say about."""
+        judge, board = self._present_judge(), self._board
+        if verdicts := self._verdicts():
+            return verdicts
+        layout, decisions = board.layout, []
+        busy = {name for name, each in judge.standings.items() if each.off_since or each.request or each.holds}
+        names = [name for name in layout.names if name in busy or layout.stages_of[name][-1].period.start > board.now]
+        for at in self._controls.situations(names).values():
+            if (steps := steer(at)) and not judge.is_in_doubt(at.name):
+                decisions += steps
+            if at.standing.off_since and at.experiment.mode == "act":
+                decisions += self._lingering.check(at, layout, board.tally)
+        return decisions
+
+    async def _act(self) -> None:
+        """Flags first, and they wait for nothing."""
+        self._acted_on = len(self._decisions.stored)
+        self._flags.follow()
+        await self._deliver()
 
     async def _deliver(self) -> None:
-        await self._outbox.follow(await self._decisions.undelivered())
+        await self._follow_plan()
+        undelivered = await self._decisions.undelivered()
+        await self.outbox.follow(each for each in undelivered if each[0] in self.outbox.destinations)
 
     def _earlier_units(self) -> Array:
         """The units as they stood at least IN_FLIGHT ago."""

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 from argparse import Namespace
+from collections import defaultdict
 from collections.abc import Coroutine
 from contextlib import AsyncExitStack, suppress
 
@@ -16,15 +17,14 @@ from aiokafka.errors import KafkaError
 from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
-from alerts.destinations import open_destinations
-from alerts.outbox import Outbox
-from alerts.secrets import SecretError, load_secret
-from monitor.judge import Judge
-from monitor.layout import Layout
+from alerts.destinations import open_session
+from monitor.standing import Standing
 from rampguard.api import make_api
 from rampguard.check import caveats
+from rampguard.controls import Controls
 from rampguard.inputs import UsageError, load_plan
 from rampguard.leader import Leader
+from rampguard.live_plan import LivePlan, PlanFile
 from rampguard.settings import Settings
 from rampguard.warm_up import warm_up
 from streams.board import Board
@@ -40,42 +40,41 @@ log = logging.getLogger(__name__)
 
 
 def run(arguments: Namespace) -> int:
-    plan = load_plan(arguments.plan)
-    settings = Settings.from_environment(os.environ)
-    try:
-        secrets = {name: load_secret(name, each, arguments.plan.parent) for name, each in plan.receivers.items()}
-    except SecretError as error:
-        raise UsageError(str(error)) from None
+    load_plan(arguments.plan)  # its errors come before those of the settings
+    settings, file = Settings.from_environment(os.environ), PlanFile.read(arguments.plan)
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     for package in ("alerts", "rampguard", "streams"):
         logging.getLogger(package).setLevel(logging.INFO)
-    for note in caveats(plan):
+    for note in caveats(file.plan):
         log.warning("%s", note)
     try:
-        asyncio.run(_serve(Layout(plan), settings, secrets))
+        asyncio.run(_serve(file, settings))
     except ServiceError as error:
         print(error, file=sys.stderr)
         return 1
     return 0
 
 
-async def _serve(layout: Layout, settings: Settings, secrets: dict[str, bytes]) -> None:
+async def _serve(file: PlanFile, settings: Settings) -> None:
     async with AsyncExitStack() as stack:
         site = await _connect(settings, stack)
         warm_up()
         gc.freeze()
 
-        judge, board = Judge(layout), Board(site, layout)
-        decisions = DecisionLog(site, judge.standings, layout.plan)
-        destinations = open_destinations(layout.plan, secrets, decisions.stored, site.name)
-        outbox = Outbox(await stack.enter_async_context(destinations), decisions.mark_delivered)
-        await _listen(make_api(board, decisions, judge.standings, outbox), settings, stack)
+        standings = defaultdict[str, Standing](Standing)
+        live = LivePlan(file, standings)
+        decisions = DecisionLog(site, standings, lambda: live.plan)
+        await decisions.refresh()
+        live.check()
+        controls = Controls(live, Board(site, lambda: live.layout), decisions)
+        leader = Leader(site, controls, await stack.enter_async_context(open_session()))
+        await _listen(make_api(controls, leader.outbox), settings, stack)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, live.try_reloading)
 
         owned_shards: set[int] = set()
         rejects = DeadLetters(site)
-        reader = Reader(site, settings.topics, layout, owned_shards, rejects)
-        host = ShardHost(site, layout, owned_shards, settings.checkpoint_seconds)
-        leader = Leader(site, judge, board, decisions, outbox)
+        reader = Reader(site, settings.topics, lambda: live.layout, owned_shards, rejects)
+        host = ShardHost(site, lambda: live.layout, decisions.refresh, owned_shards, settings.checkpoint_seconds)
         log.info(
             "watching %s; status at http://%s:%d/api/v1/status",
             ", ".join(settings.topics),
@@ -86,6 +85,8 @@ async def _serve(layout: Layout, settings: Settings, secrets: dict[str, bytes]) 
             consume_frames(site, owned_shards, host.on_frame),
             host.keep_publishing(),
             host.keep_checkpointing(),
+            live.watch(),
+            keep_running("following the plan", host.keep_following_plan),
             keep_running("the reader", reader.run),
             keep_running("the dead-letter writer", rejects.run),
             keep_running("the judge", leader.run),

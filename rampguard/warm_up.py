@@ -8,6 +8,7 @@ from monitor.layout import Layout
 from monitor.plan_file import parse_plan
 from monitor.quantities import SECOND
 from monitor.restoring import Restorer
+from monitor.retiming import retime
 from monitor.rows import EventCounts
 from monitor.snapshot import take_counters, take_units
 from monitor.status import build_status
@@ -33,6 +34,7 @@ def warm_up() -> None:
     decoded = decode_json([event % unit for unit in range(3000) for event in _EVENTS])
     fold = Fold(layout)
     fold.add(Selection(layout, fold.segments).select(decoded).rows, arrived=SECOND)
+    retime(fold, Layout(parse_plan(_PLAN.replace("guardrails", "settle: 1s, guardrails"))))
     restorer, (enrolments, units) = Restorer(layout, take_counters(fold)), take_units(fold, everyone=True)
     restorer.add("enrolments", enrolments)
     restorer.add("units", units)

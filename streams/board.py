@@ -1,8 +1,9 @@
 """All the shards' published statistics, merged. Any worker can read them."""
 
 import asyncio
+from collections.abc import Callable
 from statistics import median_low
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
@@ -22,7 +23,7 @@ _READ = """
 local shards = {}
 for i, key in ipairs(KEYS) do
   local found = redis.call('HMGET', key, 'layout', 'progress', 'sums_version', 'details_version')
-  if found[1] ~= ARGV[1] then found = {'', '', '', ''} end
+  if found[1] ~= ARGV[1] then found = {'', found[2] or '', '', ''} end
   shards[i] = {
     found[2],
     found[3], found[3] ~= ARGV[2 * i] and found[3] ~= '' and redis.call('HGET', key, 'sums') or '',
@@ -51,13 +52,14 @@ class _Latest:
 
 
 class Board:
-    def __init__(self, site: Installation, layout: Layout) -> None:
-        self.layout = layout
+    def __init__(self, site: Installation, present_layout: Callable[[], Layout]) -> None:
+        self._present_layout = present_layout
+        self.layout = layout = present_layout()
         self.tally = empty_tally(layout)
         self.events = EventCounts()
         self.progress: list[Progress | None] = [None] * site.shards
         self.freshness = Freshness()
-        self.now = self.stream_time = 0
+        self.stream_time = 0
         self.changes = 0
         self._keys = [site.key("shard", number) for number in range(site.shards)]
         self._read = site.redis.register_script(_READ)
@@ -65,10 +67,24 @@ class Board:
         self._watchdog = Watchdog(micros(layout.plan.stale_after))
         self._refreshing = asyncio.Lock()
 
+    def following_plan(self) -> Self:
+        """Take up a new layout. Nothing can be compared until the shards have too."""
+        if (layout := self._present_layout()) is not self.layout:
+            if layout.structure != self.layout.structure:
+                self.tally = empty_tally(layout)
+                self._sums, self._details = _Latest(len(self._keys)), _Latest(len(self._keys))
+            self.layout, self._watchdog.limit = layout, micros(layout.plan.stale_after)
+            self.changes += 1
+            self._assess()
+        return self
+
     async def refresh(self) -> None:
         async with self._refreshing:
+            structure = self.following_plan().layout.structure
             known = [each for pair in zip(self._sums.versions, self._details.versions, strict=True) for each in pair]
-            shards = await self._read(self._keys, [self.layout.fingerprint, *known])
+            shards = await self._read(self._keys, [structure, *known])
+            if self.following_plan().layout.structure != structure:
+                return
             if self._sums.update([shard[1:3] for shard in shards]):
                 merge_sums(self.tally, self._sums.packed())
                 self.changes += 1
@@ -79,8 +95,17 @@ class Board:
             # Every shard counts every event, so the lowest count is of those that all have folded.
             counts = [each.events if each else EventCounts() for each in self.progress]
             self.events = min(counts, key=lambda events: events.read)
-            wall = wall_clock()
-            self.freshness = self._watchdog.check(assess(self.progress, wall), self.events.read, wall)
+            self._assess()
             stream_times = [each.stream_time for each in self.progress if each and each.stream_time]
             self.stream_time = median_low(stream_times or [0])
-            self.now = max(wall, self.stream_time)
+
+    @property
+    def now(self) -> int:
+        return max(wall_clock(), self.stream_time)
+
+    def _assess(self) -> None:
+        under_plan = [each if each and each.layout == self.layout.fingerprint else None for each in self.progress]
+        if not all(self._sums.versions):
+            under_plan[self._sums.versions.index(b"")] = None
+        wall = wall_clock()
+        self.freshness = self._watchdog.check(assess(under_plan, wall), self.events.read, wall)

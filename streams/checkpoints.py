@@ -3,6 +3,7 @@
 A manifest lists the chunks and says how far the sources had been folded. Storing it is the commit.
 """
 
+import asyncio
 import math
 import uuid
 from collections.abc import Awaitable, Callable
@@ -91,6 +92,21 @@ class Checkpointer:
         if take_counters(fold).has_meaning_of(manifest.counters):
             self._units = [chunk for chunk in manifest.chunks if chunk.kind in ("enrolments", "units")]
         return Shard(fold, manifest.sources, manifest.stream_time), manifest.next_frame
+
+
+async def carried_over(shard: Shard, layout: Layout) -> Shard:
+    """A shard under an edited plan, by the same way as through a restart."""
+    manifest, _, chunks = Checkpointer().take(shard, 0)
+
+    async def read_chunk(name: str) -> bytearray:
+        await asyncio.sleep(0)  # Kafka drops a worker that sends no heartbeats
+        return bytearray(chunk_bytes(chunks.pop(name)))
+
+    return (await Checkpointer().restore(layout, manifest, read_chunk))[0]
+
+
+def chunk_bytes(parts: list[Array]) -> bytes:
+    return b"".join(part.reshape(-1).view(np.uint8).data for part in parts)
 
 
 def _is_bloated(chunks: list[Chunk], fold: Fold) -> bool:

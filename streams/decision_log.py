@@ -1,14 +1,19 @@
 """Decisions and their outbox in Redis, and the lease that picks the worker who makes them."""
 
 import asyncio
+import logging
 import uuid
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable
 
 import msgspec
 
-from monitor.decisions import Decision, Standing
+from monitor.decisions import Decision
 from monitor.plan import Plan
+from monitor.standing import Standing
 from streams.installation import Installation
+
+log = logging.getLogger(__name__)
 
 LEASE_SECONDS = 5
 
@@ -35,8 +40,8 @@ def _entry(receiver: str, decision: Decision) -> bytes:
 class DecisionLog:
     """Keeps `stored`, which only grows, and `standings` equal to what Redis has."""
 
-    def __init__(self, site: Installation, standings: Mapping[str, Standing], plan: Plan) -> None:
-        self._redis, self._standings, self._plan = site.redis, standings, plan
+    def __init__(self, site: Installation, standings: defaultdict[str, Standing], plan: Callable[[], Plan]) -> None:
+        self._redis, self.standings, self._plan = site.redis, standings, plan
         self._keys = [site.key("decisions"), site.key("outbox")]
         self._append = site.redis.register_script(_APPEND)
         self.stored: list[Decision] = []
@@ -51,18 +56,26 @@ class DecisionLog:
                 return
             for decision in map(_decode, await self._redis.lrange(self._keys[0], len(self.stored), -1)):
                 self.stored.append(decision)
-                if decision.experiment in self._standings:
-                    self._standings[decision.experiment].extend([decision])
+                self.standings[decision.experiment].extend([decision])
 
     async def append(self, decisions: list[Decision]) -> bool:
         """Store decisions with their outbox entries, unless the log has grown since the last refresh."""
         stored = await self._store(len(self.stored), decisions)
         await self.refresh()
+        for each in decisions if stored else ():
+            level = logging.WARNING if each.action in ("abort", "hold", "warn") else logging.INFO
+            log.log(level, "%s %s: %s", each.action, each.experiment or "plan", each.reason)
         return stored
 
+    async def propose(self, decide: Callable[[], list[Decision]]) -> list[Decision]:
+        """Store what `decide` makes of the log, asking again for as long as others get in first."""
+        while (decisions := decide()) and not await self.append(decisions):
+            pass
+        return decisions
+
     async def _store(self, length: int, decisions: list[Decision]) -> bool:
-        recipients = self._plan.recipients
-        entries = [_entry(name, each) for each in decisions for name in recipients(each.action, each.experiment)]
+        recipients = self._plan().recipients
+        entries = [_entry(name, d) for d in decisions for name in recipients(d.action, d.experiment, d.cause)]
         arguments = [length, len(decisions), *map(msgspec.json.encode, decisions), *entries]
         return bool(await self._append(self._keys, arguments))
 
@@ -71,7 +84,8 @@ class DecisionLog:
         if not (entries := await self._redis.smembers(self._keys[1])):
             return []
         await self.refresh()
-        pairs = ((name, decision) for decision in self.stored for name in self._plan.receivers)
+        owed, receivers = {entry.split()[0].decode() for entry in entries}, self._plan().receivers
+        pairs = ((name, decision) for decision in self.stored if decision.id in owed for name in receivers)
         return [(name, decision) for name, decision in pairs if _entry(name, decision) in entries]
 
     async def mark_delivered(self, receiver: str, decision: Decision) -> None:

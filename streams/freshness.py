@@ -31,7 +31,7 @@ class Watchdog:
     """Calls the data stale once it has not been current for `limit`. Reading history is not a fault."""
 
     def __init__(self, limit: int) -> None:
-        self._limit = limit
+        self.limit = limit
         self._well_at: int | None = None
         self._events = 0
 
@@ -40,4 +40,4 @@ class Watchdog:
         if is_well or self._well_at is None:
             self._well_at = now
         self._events = events
-        return replace(freshness, state="stale") if now - self._well_at > self._limit else freshness
+        return replace(freshness, state="stale") if now - self._well_at > self.limit else freshness

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import time
 import zlib
-from collections.abc import Iterable, Set
+from collections.abc import Callable, Iterable, Set
 from typing import Any
 
 import numpy as np
@@ -41,9 +41,15 @@ class Reader:
     """Reads the source partitions that belong with `owned_shards`, so one consumer group spreads both."""
 
     def __init__(
-        self, site: Installation, topics: list[str], layout: Layout, owned_shards: Set[int], rejects: DeadLetters
+        self,
+        site: Installation,
+        topics: list[str],
+        present_layout: Callable[[], Layout],
+        owned_shards: Set[int],
+        rejects: DeadLetters,
     ) -> None:
-        self._site, self._topics, self._layout = site, topics, layout
+        self._site, self._topics, self._present_layout = site, topics, present_layout
+        self._layout = layout = present_layout()
         self._owned_shards, self._rejects = owned_shards, rejects
         self._positions = Positions(site)
         self._selection = Selection(layout, Segments(layout.plan.segments))
@@ -59,6 +65,7 @@ class Reader:
                 if time.monotonic() >= metadata_due:
                     await self._find_partitions(broker)
                     metadata_due = time.monotonic() + METADATA_INTERVAL
+                self._follow_plan()
                 await self._follow_ownership(broker)
                 cursors = list(self._cursors.values())
                 await self._fetch(broker, cursors)
@@ -73,6 +80,13 @@ class Reader:
             if not count and self._partitions.get(topic) != 0:
                 log.warning("topic %s does not exist; waiting for it", topic)
         self._partitions = partitions
+
+    def _follow_plan(self) -> None:
+        """What has been decoded and not sent is fetched again, since it may lack rows that are now wanted."""
+        old, self._layout = self._layout, self._present_layout()
+        new = self._layout
+        if new is not old and (new.structure, new.plan.exclude) != (old.structure, old.plan.exclude):
+            self._selection, self._cursors = Selection(new, Segments(new.plan.segments)), {}
 
     async def _follow_ownership(self, broker: Broker) -> None:
         owned = [

@@ -58,15 +58,16 @@ def pack_sums(tally: Tally) -> bytes:
     feeds["shard_exposures"] = tally.traffic[EXPOSURES]
     parts = {name: _Sparse.of(getattr(tally, name).reshape(-1)) for name in (*_COUNTS, *_LATEST, "opened")}
     parts |= {name: _Sparse.of(getattr(tally, name), cells) for name in ("times", "sums", "pairs")}
+    parts["exposures"] = _Sparse.of(tally.exposures, np.flatnonzero(tally.exposures[:, 0]))
     return msgspec.msgpack.encode(parts | {"feeds": _Sparse.of(feeds, np.flatnonzero(feeds["second"]))})
 
 
 def merge_sums(into: Tally, packed: list[bytes]) -> None:
     """Replace the sums of `into` with the shards' merged ones."""
-    for name in (*_COUNTS, *_LATEST, "opened", "feeds", "times", "sums", "pairs"):
+    for name in (*_COUNTS, *_LATEST, "opened", "feeds", "exposures", "times", "sums", "pairs"):
         getattr(into, name).view(np.uint8).fill(0)
     for part in map(_decode_sums, packed):
-        for name in (*_COUNTS, "times", "pairs"):
+        for name in (*_COUNTS, "exposures", "times", "pairs"):
             part[name].add_to(getattr(into, name))
         for name in _LATEST:
             flat = getattr(into, name).reshape(-1)

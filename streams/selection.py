@@ -60,7 +60,7 @@ class Selection:
         filters = (pair for each in layout.catalogue.selectors for pair in _conditions(each.where))
         conditions = [*plan.exclude.where.items(), *filters]
         numeric = {name for name, each in conditions if (each.min, each.max) != (None, None)}
-        self._assigned_at = _Remembered(read_time) if len(layout.stages) > len(layout.names) else None
+        self._assigned_at = _Remembered(read_time) if (layout.tables.stages["strata"] > 1).any() else None
         properties = [name for name, _ in self._tests] + [_ASSIGNED_AT] * (self._assigned_at is not None)
         self.event_type = EventType(properties, numeric)
         events = [each.event for each in layout.catalogue.selectors]

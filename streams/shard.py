@@ -21,6 +21,7 @@ class Progress(msgspec.Struct, frozen=True):
     missing_topics: list[str]
     lost: int
     stream_time: int
+    layout: str = ""  # its fingerprint
 
 
 class Sources(msgspec.Struct):
@@ -81,4 +82,5 @@ class Shard:
             missing_topics=[topic for topic, count in self.sources.partitions.items() if not count],
             lost=sum(position.lost for position in self.sources.positions.values()),
             stream_time=self.clock.time,
+            layout=self.fold.layout.fingerprint,
         )

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator, Set
+from collections.abc import Awaitable, Callable, Iterator, Set
 from contextlib import contextmanager, suppress
 
 import msgspec
@@ -11,8 +11,9 @@ from aiokafka.errors import OffsetOutOfRangeError
 
 from monitor.fold import Fold
 from monitor.layout import Layout
+from monitor.retiming import retime
 from streams.broker import open_broker
-from streams.checkpoints import Checkpointer
+from streams.checkpoints import Checkpointer, carried_over
 from streams.frames import FORMAT, decode_frame
 from streams.inquiry import Inquiry, Question, answer
 from streams.installation import Installation
@@ -25,9 +26,10 @@ from streams.shard_store import ShardLost, ShardStore
 
 log = logging.getLogger(__name__)
 
-PUBLISH_INTERVAL = 0.1  # seconds, like the next two
+PUBLISH_INTERVAL = 0.1  # seconds, like the next three
 LONGEST_DETAIL_INTERVAL = 3.0
 INQUIRY_INTERVAL = 0.5
+PLAN_INTERVAL = 0.2
 DETAIL_BYTES_PER_SECOND = 250_000  # a small plan's details go with every publication
 
 
@@ -42,6 +44,16 @@ class RunningShard:
         self._details_due = 0.0
         self._answered: Question | None = None
 
+    async def adopt(self, layout: Layout) -> None:
+        shard = self.shard
+        if layout.fingerprint == shard.fold.layout.fingerprint:
+            shard.fold.layout = layout
+            return
+        if not retime(shard.fold, layout):
+            self.shard, self.checkpointer = await carried_over(shard, layout), Checkpointer()
+            self.checkpoint_due = 0.0
+        self.shard.changes, self._details_due, self.has_news = shard.changes + 1, 0.0, True
+
     async def publish(self, question: Question | None) -> None:
         shard, progress = self.shard, self.shard.progress()
         if progress.events.read < self._published_events:
@@ -49,7 +61,7 @@ class RunningShard:
         self.has_news = False
         version = f"{self.store.owner}.{shard.changes}"
         fields: dict[str, bytes | str | int] = {
-            "layout": shard.fold.layout.fingerprint,
+            "layout": shard.fold.layout.structure,
             "progress": msgspec.json.encode(progress),
             "events": progress.events.read,
         }
@@ -61,14 +73,23 @@ class RunningShard:
             pause = min(len(details) / DETAIL_BYTES_PER_SECOND, LONGEST_DETAIL_INTERVAL)
             self._details_at, self._details_due = shard.changes, time.monotonic() + pause
             fields |= {"details": details, "details_version": version}
-        if question and question != self._answered:
+        if question and question != self._answered and question.layout == progress.layout:
             self._answered, fields["census"] = question, answer(shard.fold, question)
         await self.store.publish(fields)
 
 
 class ShardHost:
-    def __init__(self, site: Installation, layout: Layout, owned: Set[int], checkpoint_interval: float) -> None:
-        self._site, self._layout, self._owned = site, layout, owned
+    def __init__(
+        self,
+        site: Installation,
+        present_layout: Callable[[], Layout],
+        refresh_layout: Callable[[], Awaitable[None]],
+        owned: Set[int],
+        checkpoint_interval: float,
+    ) -> None:
+        self._site, self._owned = site, owned
+        self._layout, self._refresh_layout = present_layout, refresh_layout
+        self._changing = asyncio.Lock()  # held to fold, to adopt a layout, or to take a checkpoint
         self._checkpoint_interval = checkpoint_interval
         self._positions = Positions(site)
         self._running: dict[int, RunningShard] = {}
@@ -81,16 +102,28 @@ class ShardHost:
         if number not in self._owned or time.monotonic() < self._paused_until:
             return
         try:
-            running = self._running.get(number) or await self._recover(number)
-            if running.next_frame is not None and running.next_frame < offset:
-                await self._fill_gap(number, running, running.next_frame, offset)
-            await self._apply(number, running, offset, value)
+            async with self._changing:
+                running = self._running.get(number) or await self._recover(number)
+                await running.adopt(self._layout())
+                if running.next_frame is not None and running.next_frame < offset:
+                    await self._fill_gap(number, running, running.next_frame, offset)
+                await self._apply(number, running, offset, value)
         except (ShardLost, *OUTAGES) as error:
             log.warning("shard %d is waiting for Redis or Kafka: %r", number, error)
             self._paused_until = time.monotonic() + 1
 
+    async def keep_following_plan(self) -> None:
+        while True:
+            await self._refresh_layout()
+            for _, running in self._still_owned():
+                if running.shard.fold.layout is not self._layout():
+                    async with self._changing:
+                        await running.adopt(self._layout())
+                    self._news.set()
+            await asyncio.sleep(PLAN_INTERVAL)
+
     async def keep_publishing(self) -> None:
-        inquiry, question, inquiry_due = Inquiry(self._site, self._layout), None, 0.0
+        question, inquiry_due = None, 0.0
 
         async def publish(number: int, running: RunningShard) -> None:
             with self._dropping_on_failure(number, running):
@@ -104,7 +137,7 @@ class ShardHost:
             if started >= inquiry_due:
                 inquiry_due = started + INQUIRY_INTERVAL
                 with suppress(*OUTAGES):
-                    question = await inquiry.open_question()
+                    question = await Inquiry(self._site, self._layout()).open_question()
             await asyncio.sleep(PUBLISH_INTERVAL)
 
     async def keep_checkpointing(self) -> None:
@@ -117,8 +150,10 @@ class ShardHost:
             for number, running in self._still_owned():
                 if running.next_frame is not None and running.checkpoint_due <= due_by:
                     running.checkpoint_due = time.monotonic() + self._checkpoint_interval
+                    async with self._changing:
+                        taken = running.checkpointer.take(running.shard, running.next_frame)
                     with self._dropping_on_failure(number, running):
-                        await running.store.commit(*running.checkpointer.take(running.shard, running.next_frame))
+                        await running.store.commit(*taken)
 
     def _still_owned(self) -> list[tuple[int, RunningShard]]:
         self._running = {number: each for number, each in self._running.items() if number in self._owned}
@@ -139,10 +174,11 @@ class ShardHost:
     async def _recover(self, number: int) -> RunningShard:
         store, checkpointer = ShardStore(self._site, number), Checkpointer()
         manifest, published_events = await store.claim()
+        await self._refresh_layout()  # the checkpoint may have stages that this worker has not heard of
         if manifest:
-            shard, next_frame = await checkpointer.restore(self._layout, manifest, store.read_chunk)
+            shard, next_frame = await checkpointer.restore(self._layout(), manifest, store.read_chunk)
         else:
-            shard, next_frame = Shard(Fold(self._layout), Sources()), None
+            shard, next_frame = Shard(Fold(self._layout()), Sources()), None
         running = self._running[number] = RunningShard(store, checkpointer, shard, published_events)
         running.next_frame = next_frame
         log.info("shard %d is running with %d enrolments", number, shard.fold.tally.units.sum())

@@ -2,10 +2,10 @@
 
 import uuid
 
-import numpy as np
 from cramjam import snappy
 
 from monitor.compiled import Array
+from streams.checkpoints import chunk_bytes
 from streams.installation import Installation
 
 _CLAIM = """
@@ -65,7 +65,7 @@ class ShardStore:
 
     async def commit(self, manifest: bytes, names: list[str], new_chunks: dict[str, list[Array]]) -> None:
         for name, parts in new_chunks.items():
-            data = snappy.compress_raw(b"".join(part.reshape(-1).view(np.uint8).data for part in parts))
+            data = snappy.compress_raw(chunk_bytes(parts))
             await self._redis.hset(self._keys[1], name, bytes(data))
         if not await self._commit(self._keys, [self.owner, manifest, *names]):
             raise ShardLost

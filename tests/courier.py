@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import asynccontextmanager
 
-from alerts.destinations import open_destinations
+from alerts.destinations import destinations_of, open_session
 from alerts.outbox import Outbox
 from monitor.plan_file import parse_plan
 
@@ -41,7 +41,8 @@ class PlanCourier(Courier):
 
     async def decide(self, *decisions, until=None):
         self.log += decisions
-        entries = [(name, each) for each in decisions for name in self.plan.recipients(each.action, each.experiment)]
+        recipients = self.plan.recipients
+        entries = [(name, each) for each in decisions for name in recipients(each.action, each.experiment, each.cause)]
         await self.work(*entries, until=until)
 
 
@@ -51,8 +52,8 @@ async def courier_of(plan_text, secrets, earlier_decisions=()):
     assert all(url.host == "127.0.0.1" for each in plan.receivers.values() for url in each.urls)
     assert all(each.url for each in plan.receivers.values() if each.kind == "pagerduty")
     encoded = {name: secrets.get(name, b"") for name in plan.receivers}
-    async with open_destinations(plan, encoded, log, "shop-prod") as destinations:
-        courier = PlanCourier(destinations, plan, log)
+    async with open_session() as session:
+        courier = PlanCourier(destinations_of(plan, encoded, log, "shop-prod", session), plan, log)
         try:
             yield courier
         finally:

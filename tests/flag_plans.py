@@ -12,7 +12,8 @@ HALF = {"control": 50, "treatment": 50}
 
 def plan_text(service, flag="", splits=(FIVE, HALF), name="e"):
     ramp = ", ".join(f"{{split: {split}}}" for split in splits)
-    return f"flag_services:\n  main: {service}\nexperiments:\n  {name}:\n    flag: {{{flag}}}\n    ramp: [{ramp}]\n"
+    experiment = f"  {name}:\n    flag: {{{flag}}}\n    gate: soak\n    ramp: [{ramp}]\n"
+    return f"flag_services:\n  main: {service}\nexperiments:\n{experiment}"
 
 
 def switch_for(server, session, flag="", splits=(FIVE, HALF), secret=None):

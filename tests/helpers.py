@@ -6,13 +6,13 @@ import subprocess
 import sys
 from datetime import UTC, datetime
 
-from monitor.decisions import Standing
 from monitor.evidence import Freshness
 from monitor.history import History, in_time_order
 from monitor.layout import Layout
 from monitor.plan_file import parse_plan
 from monitor.quantities import SECOND
 from monitor.rows import EventCounts
+from monitor.standing import Standing
 from monitor.status import build_status
 from streams.events import decode_json
 from streams.selection import Selection

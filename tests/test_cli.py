@@ -260,7 +260,7 @@ def test_check_says_what_the_plan_will_do(cli):
         "aborts if errors rises",
         "stage 0 from the first event: control 90%, treatment 10%",
         f"stage 1 from {at(T0).replace('+00:00', 'Z')}: control 50%, treatment 50%",
-        "stage 2 has no `at`",
+        "has no `flag`, so stage 2 starts only when you report its split",
         "no receiver takes aborts",
     ):
         assert said in out

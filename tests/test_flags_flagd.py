@@ -10,8 +10,7 @@ from openfeature.contrib.provider.flagd.config import ResolverType
 from openfeature.evaluation_context import EvaluationContext
 
 from alerts.flags.flagd import flagd_definition
-from alerts.flags.switch import FlagState
-from monitor.flags import NOT_ENROLLED
+from monitor.flags import NOT_ENROLLED, FlagState
 from monitor.plan_file import parse_plan
 from tests.flag_plans import FIVE, HALF, plan_text
 

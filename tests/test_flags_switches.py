@@ -7,8 +7,9 @@ from copy import deepcopy
 import pytest
 
 from alerts.flags.factory import open_switch
-from alerts.flags.switch import FlagState, WrongShape
+from alerts.flags.switch import WrongShape
 from alerts.outbox import DeliveryFailed
+from monitor.flags import FlagState
 from monitor.plan_file import parse_plan
 from tests.flag_plans import CHANGE, FIVE, HALF, plan_text, switch_for
 

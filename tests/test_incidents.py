@@ -120,15 +120,15 @@ def test_a_page_says_what_happened_how_much_to_whom_and_what_was_done():
         "One line.",
         "Effect on conversion over stage 0: -31.5% (interval -50.0% to -10.0%).",
         "Exposed in stage 0: 1,000 users (600 in control, 400 in treatment).",
-        "rampguard sent this decision to the webhook flags. It switches no flag itself, so check that the treatment "
-        "is off.",
+        "rampguard sent this decision to the webhook flags.",
+        "The plan gives this experiment no flag to switch, so check that the treatment is off.",
     ]
     assert page.links == {
         "Experiment": "https://ab.example/a%2Fb%20c?q=a%2Fb%20c",
         "Runbook": "https://wiki.example/ab",
     }
     assert hold.lines[1] == "Effect on errors over stage 0: unknown (no interval)."
-    assert hold.lines[-1] == "rampguard sent this decision to no webhook. It switches no flag itself."
+    assert hold.lines[-1] == "The ramp waits. No flag was changed."
 
 
 def test_a_decision_about_a_metric_has_the_lift_and_interval_of_its_moment():

@@ -8,6 +8,7 @@ from monitor.metrics import Metric
 from monitor.plan import Experiment, Guardrail, Plan, Receiver, Stage
 from monitor.plan_file import PlanError, parse_plan
 from monitor.quantities import ALWAYS, NEVER
+from monitor.schedule import schedule
 
 PLAN = """\
 metrics:
@@ -32,24 +33,29 @@ def experiment(text):
     return parse_plan(text).experiments["new-checkout"]
 
 
+def spans(experiment):
+    return {each.number: (each.start, each.end) for each in schedule(experiment)}
+
+
 def test_a_plan_is_read_with_its_units():
     read = experiment(PLAN)
     assert {name: each.tolerance for name, each in read.guardrails.items()} == {"conversion": 0.05, "revenue": 0}
     assert read.ramp[0].hold == timedelta(minutes=90)
     assert read.ramp[2].split == {"control": 50, "treatment": 50}
-    assert read.schedule() == {0: (ALWAYS, MONDAY), 1: (MONDAY, TUESDAY), 2: (TUESDAY, NEVER)}
+    assert spans(read) == {0: (ALWAYS, MONDAY), 1: (MONDAY, TUESDAY), 2: (TUESDAY, NEVER)}
 
 
 def test_a_stage_without_a_time_is_passed_over():
-    assert experiment(PLAN.replace(", at: 2027-01-04T09:00:00Z", "")).schedule() == {
+    assert spans(experiment(PLAN.replace(", at: 2027-01-04T09:00:00Z", ""))) == {
         0: (ALWAYS, TUESDAY),
+        1: (TUESDAY, TUESDAY),
         2: (TUESDAY, NEVER),
     }
 
 
 def test_adopting_starts_at_since():
     adopted = experiment(PLAN + "    since: 2027-01-04T09:00:01Z\n    start_stage: 1\n")
-    assert adopted.schedule() == {1: (MONDAY + 1_000_000, TUESDAY), 2: (TUESDAY, NEVER)}
+    assert spans(adopted) == {1: (MONDAY + 1_000_000, TUESDAY), 2: (TUESDAY, NEVER)}
 
 
 @pytest.mark.parametrize("arms", [["off", "on"], ["no", "yes"], ["false", "true"], ["0", "007"], ["1.0", "1.10"]])

@@ -2,17 +2,18 @@
 
 import asyncio
 import uuid
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from redis.asyncio import Redis
 
-from monitor.decisions import Standing
 from monitor.evidence import Freshness
 from monitor.plan_file import parse_plan
 from monitor.quantities import SECOND
 from monitor.rows import EventCounts
+from monitor.standing import Standing
 from streams import decision_log
 from streams.decision_log import DecisionLog, Lease
 from streams.frames import Position
@@ -117,8 +118,8 @@ async def test_nothing_is_built_on_writes_that_redis_lost(site):
 
 
 def leader(site):
-    standing = Standing()
-    return DecisionLog(site, {"e": standing}, parse_plan(plan() + RECEIVERS)), standing
+    standings = defaultdict(Standing)
+    return DecisionLog(site, standings, lambda: parse_plan(plan() + RECEIVERS)), standings["e"]
 
 
 async def test_two_leaders_decide_once(site):
@@ -150,7 +151,7 @@ async def test_the_outbox_follows_owners_and_brings_a_pager_what_may_end_an_inci
       ours: {kind: alertmanager, url: 'http://127.0.0.1/', owners: [shop]}
       theirs: {kind: alertmanager, url: 'http://127.0.0.1/', owners: [search]}
     """
-    log = DecisionLog(site, {}, parse_plan(plan(extra="owner: shop") + receivers))
+    log = DecisionLog(site, defaultdict(Standing), lambda: parse_plan(plan(extra="owner: shop") + receivers))
     complete = decision("complete")
     await log.append([HOLD, decision("warn"), complete])
     assert await log.undelivered() == [("ours", HOLD), ("ours", complete)]

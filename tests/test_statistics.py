@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from monitor.decisions import Standing
 from monitor.evidence import Freshness
 from monitor.fold import Fold
 from monitor.history import History
@@ -16,6 +15,7 @@ from monitor.keys import key_of
 from monitor.layout import Layout
 from monitor.plan_file import parse_plan
 from monitor.rows import ROW, EventCounts
+from monitor.standing import Standing
 from monitor.status import build_status
 from tests.helpers import plan
 

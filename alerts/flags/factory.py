@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 import aiohttp
 
 from alerts.flags.allowance import Allowance
+from alerts.flags.flagd import ServedSwitch
 from alerts.flags.growthbook import GrowthBook
 from alerts.flags.launchdarkly import LaunchDarkly
 from alerts.flags.switch import Switch
@@ -26,8 +27,10 @@ def open_switch(plan: Plan, experiment: str, secrets: Mapping[str, bytes], sessi
     """`secrets` is by flag service. Switches of one session and token share a rate limit, also across plans."""
     flag = plan.experiments[experiment].flag
     name = plan.flag_service_of(experiment)
-    if flag is None or name is None or plan.flag_services[name].kind == "flagd":
-        raise ValueError(f"{experiment} has no flag in a service that rampguard calls")
+    if flag is None or name is None:
+        raise ValueError(f"{experiment} has no flag")
+    if plan.flag_services[name].kind == "flagd":
+        return ServedSwitch()
     service, secret = plan.flag_services[name], secrets[name]
     target = Target(experiment, flag, service, plan.experiments[experiment].arms)
     if service.kind == "webhook":

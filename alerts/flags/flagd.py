@@ -5,11 +5,36 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
-from alerts.flags.switch import FlagState
-from monitor.flags import FINEST_SHARE, NOT_ENROLLED, Flag, Split
+from alerts.flags.switch import Change, Finding
+from monitor.flag_news import remaining_split
+from monitor.flags import FINEST_SHARE, NOT_ENROLLED, Flag, FlagState, Split
 from monitor.plan import Experiment
+from monitor.situation import Situation
 
 _BUCKETS = round(100 / FINEST_SHARE)
+
+
+class ServedSwitch:
+    """There is nobody to call: the definition follows from the log, so a change is made once it is recorded."""
+
+    read_gap = 0.0
+
+    async def read(self) -> None: ...
+
+    async def set_split(self, split: Split, change: Change) -> None: ...
+
+    async def switch_off(self, change: Change) -> None: ...
+
+    async def switch_on(self, change: Change) -> None: ...
+
+    async def probe(self) -> list[Finding]:
+        return []
+
+
+def served_state(at: Situation) -> FlagState:
+    split = remaining_split(at, at.period.split) if at.standing.aborts else at.period.split
+    has_begun = at.period.start <= at.now or at.period.is_change
+    return FlagState(bool(split) and has_begun, {arm: share for arm, share in (split or {}).items() if share})
 
 
 def flagd_definition(flags: Mapping[str, tuple[Experiment, FlagState]]) -> dict[str, Any]:

@@ -7,11 +7,11 @@ from contextlib import suppress
 
 from alerts.flags.allowance import Window
 from alerts.flags.api import ApiSwitch, Part, count_in, path
-from alerts.flags.switch import Change, Finding, FlagState
+from alerts.flags.switch import Change, Finding
 from alerts.flags.target import shape_findings
 from alerts.http import Answer
 from alerts.outbox import DeliveryFailed
-from monitor.flags import Rollout, Split
+from monitor.flags import FlagState, Rollout, Split
 
 _ROLLOUT_TYPES = ("rollout", "force")  # at full coverage the two are the same
 _EXPERIMENT_TYPES = ("experiment", "experiment-ref")

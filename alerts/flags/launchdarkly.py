@@ -7,10 +7,10 @@ from msgspec import field
 
 from alerts.flags.allowance import Window
 from alerts.flags.api import ApiSwitch, Part, count_in, path
-from alerts.flags.switch import Change, Finding, FlagState
+from alerts.flags.switch import Change, Finding
 from alerts.flags.target import shape_findings
 from alerts.http import Answer
-from monitor.flags import Rollout, Split, whole_parts
+from monitor.flags import FlagState, Rollout, Split, whole_parts
 
 _ALL_WEIGHT = 100_000
 _DEFAULT_RULE = "fallthrough"

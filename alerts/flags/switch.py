@@ -6,22 +6,7 @@ Each call makes one attempt, may be repeated, and fails with DeliveryFailed, who
 from typing import NamedTuple, Protocol
 
 from alerts.outbox import DeliveryFailed
-from monitor.flags import WHOLE_WITHIN, Split
-
-
-class FlagState(NamedTuple):
-    is_on: bool
-    split: dict[str, float]  # what it serves while on: percent of traffic by arm, without the arms that get none
-
-    def serves(self, split: Split) -> bool:
-        """Whether it is on and has this split, but for a service's rounding."""
-        pairs = ((self.split.get(arm, 0), split.get(arm, 0)) for arm in {*self.split, *split})
-        return self.is_on and all(abs(has - wanted) <= _rounding(wanted) for has, wanted in pairs)
-
-
-def _rounding(percent: float) -> float:
-    """The coarsest weights are Unleash's tenths of a percent. A small arm must be exact in proportion."""
-    return min(2 * WHOLE_WITHIN - 0.001, 0.02 * percent)
+from monitor.flags import FlagState, Split
 
 
 class Change(NamedTuple):

@@ -6,9 +6,9 @@ from typing import Protocol, TypeVar
 
 import msgspec
 
-from alerts.flags.switch import Finding, FlagState, WrongShape
+from alerts.flags.switch import Finding, WrongShape
 from alerts.outbox import DeliveryFailed
-from monitor.flags import Flag, FlagService, Rollout, Split
+from monitor.flags import Flag, FlagService, FlagState, Rollout, Split
 
 
 class Rule(Protocol):

@@ -4,11 +4,11 @@ import math
 from typing import Any
 
 from alerts.flags.api import ApiSwitch, Part, path
-from alerts.flags.switch import Change, Finding, FlagState
+from alerts.flags.switch import Change, Finding
 from alerts.flags.target import shape_findings
 from alerts.http import Answer
 from alerts.outbox import DeliveryFailed
-from monitor.flags import Rollout, Split, whole_parts
+from monitor.flags import FlagState, Rollout, Split, whole_parts
 
 _ALL_WEIGHT = 1000
 _MAY_TOGGLE = "UPDATE_FEATURE_ENVIRONMENT"

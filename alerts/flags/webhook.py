@@ -8,11 +8,11 @@ import aiohttp
 import msgspec
 
 from alerts.flags.api import ask
-from alerts.flags.switch import Change, Finding, FlagState
+from alerts.flags.switch import Change, Finding
 from alerts.flags.target import Target
 from alerts.outbox import DeliveryFailed
 from alerts.webhook import signed
-from monitor.flags import Rollout, Split
+from monitor.flags import FlagState, Rollout, Split
 
 _FINAL = {410, 422}
 

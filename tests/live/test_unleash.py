@@ -7,9 +7,10 @@ from collections import Counter
 import aiohttp
 import pytest
 
-from alerts.flags.switch import FlagState, WrongShape
+from alerts.flags.switch import WrongShape
 from alerts.outbox import DeliveryFailed
 from devtools.unleash import SDK_TOKEN
+from monitor.flags import FlagState
 from tests.flag_plans import CHANGE, FIVE, HALF, switch_for
 
 USERS = [f"u{number}" for number in range(4000)]

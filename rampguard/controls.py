@@ -1,0 +1,112 @@
+"""What one worker can see of the deployment and do to it. Every worker gives the same answers."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+import yaml
+
+from alerts.flags.flagd import flagd_definition, served_state
+from monitor.commands import Refused
+from monitor.decisions import Decision
+from monitor.edits import record_edits
+from monitor.quantities import iso
+from monitor.section import suggest
+from monitor.situation import Situation, situations
+from monitor.standing import Standing
+from monitor.status import Status, build_status
+from rampguard.live_plan import LivePlan
+from streams.board import Board
+from streams.decision_log import DecisionLog
+
+Act = Callable[[Situation], list[Decision]]
+
+
+class UnknownExperiment(Exception):
+    pass
+
+
+class Controls:
+    def __init__(self, live: LivePlan, board: Board, decisions: DecisionLog) -> None:
+        self.live, self.board, self.decisions = live, board, decisions
+
+    async def refresh(self) -> None:
+        await self.decisions.refresh()
+        await self.board.refresh()
+
+    def status(self, names: list[str] | None = None) -> Status:
+        """As of the last `refresh`, like the other methods that do not wait."""
+        board, standings = self.board.following_plan(), self.decisions.standings
+        status = build_status(board.layout, board.tally, board.events, standings, board.now, board.freshness, names)
+        return status | {"plan": {"refused": self.live.problem}}
+
+    def situation(self, name: str) -> Situation:
+        board, plan = self.board.following_plan(), self.live.plan
+        if name not in plan.experiments:
+            raise UnknownExperiment(f"there is no experiment {name!r}; {suggest(name, plan.experiments)}"[:500])
+        if name not in board.layout.index_of:
+            return Situation.unmeasured(plan, name, self.decisions.standings[name], board.now)
+        return self.situations([name])[name]
+
+    def situations(self, names: list[str]) -> dict[str, Situation]:
+        board = self.board.following_plan()
+        return situations(board.layout, board.tally, self.decisions.standings, board.now, board.freshness, names)
+
+    def flagd(self) -> dict[str, Any]:
+        """Retired experiments keep their flags, or their users would fall back to each app's default."""
+        plan, flags = self.live.plan, {}
+        for name, experiment in plan.experiments.items():
+            if (service := plan.flag_service_of(name)) and plan.flag_services[service].kind == "flagd":
+                at = Situation.unmeasured(plan, name, self.decisions.standings[name], self.board.now)
+                flags[name] = (experiment, served_state(at))
+        return flagd_definition(flags)
+
+    async def act(self, name: str, act: Act) -> list[Decision]:
+        """Store what `act` decides about an experiment as it stands. It is asked again if the log grows meanwhile."""
+        return await self.decisions.propose(lambda: act(self.situation(name)))
+
+    async def command(self, name: str, act: Act, author: str, note: str = "") -> list[Decision]:
+        """Like `act`, for a person. Raises Refused or UnknownExperiment."""
+
+        def signed(at: Situation) -> list[Decision]:
+            seen = self.status([name])["experiments"][name] if name in self.board.layout.index_of else {}
+            evidence = {key: seen[key] for key in ("state", "metrics", "gate") if key in seen}
+            return act(replace(at, author=author, note=note, evidence=evidence))
+
+        await self.refresh()
+        return await self.act(name, signed)
+
+    async def add(self, name: str, definition: str, author: str, note: str = "") -> list[Decision]:
+        """`definition` is what a plan would have under the name, as YAML or JSON. Raises Refused or UsageError."""
+
+        def added() -> list[Decision]:
+            standing, text, now = self.decisions.standings.get(name, Standing()), definition, self.board.now
+            if name in self.live.file.plan.experiments:
+                raise Refused(f"{name} is in the plan's file; edit it there")
+            if standing.definition is not None and not standing.is_retired:
+                if standing.definition == definition:
+                    return []
+                raise Refused(f"{name} has been added already; retire it first")
+            plan = self.live.check({name: text})
+            if standing.decisions and not plan.experiments[name].since:
+                # What its units did under the earlier experiment of this name is no clean history.
+                text = msgspec.json.encode(yaml.load(text, yaml.BaseLoader) | {"since": iso(now)}).decode()
+                plan = self.live.check({name: text})
+            at = replace(Situation.unmeasured(plan, name, Standing(), now), author=author, note=note)
+            return [at.decision("add", "manual", f"{author} added it.", definition=text)]
+
+        await self.refresh()
+        return await self.decisions.propose(added)
+
+    async def reload(self, author: str) -> list[Decision]:
+        """This worker's file. Raises UsageError."""
+        await self.refresh()
+        self.live.reload()
+        return await self.record_edits(author)
+
+    async def record_edits(self, author: str) -> list[Decision]:
+        live, standings = self.live, self.decisions.standings
+        return await self.decisions.propose(
+            lambda: record_edits(live.plan, live.file.source, standings, self.board.now, author)
+        )
