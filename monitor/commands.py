@@ -78,7 +78,7 @@ def abort(at: Situation, variant: str | None = None) -> list[Decision]:
         raise Refused(f"{variant!r} is not a treatment of {at.name}; {suggest(variant, treatments)}")
     is_done = all(map(at.standing.is_off, [variant] if variant else treatments))
     # A second abort cancels a restart, and switches off a flag that has been switched on again.
-    if is_done and not at.standing.request and concern_of("failed_shutdown") not in at.standing.holds:
+    if is_done and not at.standing.request and not at.standing.has_failed_shutdown:
         return []
     return [at.decision("abort", "manual", f"{at.author} aborted {variant or 'the experiment'}.", variant)]
 

@@ -36,7 +36,8 @@ def mended(at: Situation, cause: Cause, reason: str) -> list[Decision]:
 
 def shutdown_failed(at: Situation, why: str) -> list[Decision]:
     advice = "Switch the treatment off by hand, or if it should be on, run `rampguard restart`."
-    return trouble(at, "failed_shutdown", f"Failed shutdown: {why}. {advice}")
+    is_known = at.standing.has_failed_shutdown  # perhaps from its exposures
+    return [] if is_known else trouble(at, "failed_shutdown", f"Failed shutdown: {why}. {advice}")
 
 
 def switched_off(at: Situation) -> list[Decision]:

@@ -51,7 +51,7 @@ class Lingering:
                 continue
             self._earlier[at.name, arm] = now
             hold = at.standing.holds.get(concern_of("failed_shutdown", arm))
-            if verdict and not hold and concern_of("failed_shutdown") not in at.standing.holds:
+            if verdict and not at.standing.has_failed_shutdown:
                 reason = (
                     f"Failed shutdown: {arm} should be off since {iso(off_since - off_since % SECOND)}, and had "
                     f"{now.exposures - earlier.exposures:,.0f} exposures in the last "

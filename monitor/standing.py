@@ -100,6 +100,10 @@ class Standing:
         """A missed deadline only asks for attention: the gate may still open."""
         return [hold for hold in self.holds.values() if hold.cause != "deadline"]
 
+    @property
+    def has_failed_shutdown(self) -> bool:
+        return any(hold.cause == "failed_shutdown" for hold in self.holds.values())
+
     def is_off(self, variant: str) -> bool:
         return variant in self.off_since or None in self.off_since
 

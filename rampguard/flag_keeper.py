@@ -17,7 +17,7 @@ from alerts.flags.factory import open_switch
 from alerts.flags.switch import Change, Switch, WrongShape
 from alerts.outbox import FIRST_RETRY, LONGEST_RETRY_AFTER, DeliveryFailed
 from monitor import flag_news
-from monitor.decisions import Decision, concern_of
+from monitor.decisions import Decision
 from monitor.flags import FlagState
 from monitor.plan import Plan
 from monitor.situation import Situation
@@ -121,7 +121,7 @@ class _Errand:
         try:
             await self._switch.switch_off(change)
         except DeliveryFailed as failure:
-            if not failure.is_final and concern_of("failed_shutdown") not in self._standing.holds:
+            if not failure.is_final and not self._standing.has_failed_shutdown:
                 raise
             refusal = failure  # somebody may have done it by hand
         try:
