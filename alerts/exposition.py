@@ -8,14 +8,18 @@ from typing import get_args
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from monitor.decisions import Cause
 from monitor.evidence import DataState
 from monitor.gate import VERDICTS
 from monitor.plan import Action
 from monitor.standing import ExperimentState
 from monitor.status import Status
+from monitor.steering import Obstacle
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _OUTCOMES = ("delivered", "failed", "refused")
+# Other causes have a series only while they hold, since there are many.
+_ALWAYS_SHOWN: tuple[Cause, ...] = ("failed_shutdown", "flag_failed", "flag_changed", "stale", "srm", "manual")
 
 _Samples = Iterable[tuple[tuple[str, ...], float | None]]
 
@@ -35,6 +39,7 @@ class Exposition:
     def collect(self) -> Iterator[Metric]:
         yield from self._experiments()
         yield from self._gates()
+        yield from self._ramps()
         yield from self._pipeline()
 
     def _experiments(self) -> Iterator[Metric]:
@@ -91,6 +96,24 @@ class Exposition:
             ("gate_needed_seconds", "seconds_needed", "Estimated time until the gate opens."),
         ):
             yield _family(name, meaning, "experiment", (((each,), gate[key]) for each, gate in gates))
+
+    def _ramps(self) -> Iterator[Metric]:
+        experiments = self.status["experiments"].items()
+        ramps = [(name, each["ramp"]) for name, each in experiments]
+        waits = (((name, each), ramp["waits_for"] == each) for name, ramp in ramps for each in get_args(Obstacle))
+        yield _family("ramp_waits_for", "1 for what the next stage waits for.", "experiment obstacle", waits)
+        holds = (
+            ((name, cause), cause in ramp["holds"])
+            for name, ramp in ramps
+            for cause in dict.fromkeys([*_ALWAYS_SHOWN, *ramp["holds"]])
+        )
+        yield _family("hold_open", "1 while a hold with this cause is open.", "experiment cause", holds)
+        shares = (((name, arm), share / 100) for name, each in experiments for arm, share in each["split"].items())
+        yield _family(
+            "split_ratio", "The variant's share of traffic in the current stage.", "experiment variant", shares
+        )
+        refused = [((), bool(self.status["plan"]["refused"]))]
+        yield _family("plan_refused", "1 while this worker's plan file is not in force.", "", refused)
 
     def _pipeline(self) -> Iterator[Metric]:
         events = self.status["events"]

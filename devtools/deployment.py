@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import time
+import urllib.error
 import urllib.request
 import uuid
 from collections.abc import Callable, Iterable
@@ -22,6 +23,7 @@ from devtools.servers import free_port
 
 Found = TypeVar("Found")
 Message = tuple[str, bytes | None, bytes | None]  # topic, key, value
+TOKEN = "token-of-a-test-deployment"
 _LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -57,6 +59,27 @@ class Worker:
 
     def get(self, path: str) -> str:
         return fetch(f"http://{self.address}{path}")
+
+    def request(
+        self, method: str, path: str, body: Any = None, token: str | None = TOKEN, headers: dict[str, str] | None = None
+    ) -> tuple[int, Any]:
+        """The status and the JSON of the answer. A body that is not bytes is sent as JSON."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        sent = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
+        request = urllib.request.Request(f"http://{self.address}{path}", data, sent | (headers or {}), method=method)
+        try:
+            response = _LOOPBACK.open(request, timeout=30)
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            return response.status, json.loads(response.read() or b"null")
+
+    def post(self, path: str, body: Any = None) -> Any:
+        """The answer to a change, which must be accepted."""
+        status, answer = self.request("POST", path, body)
+        if status != 200:
+            raise RuntimeError(f"{path} answered {status}: {answer}")
+        return answer
 
     def status(self) -> Any:
         """None until it answers."""
@@ -125,7 +148,7 @@ class Deployment:
         path.write_text(plan)
         environment = {"KAFKA": self.kafka, "REDIS": self.redis_url, "TOPICS": ",".join(self.topics), "NAME": self.name}
         named = {f"RAMPGUARD_{key}": value for key, value in environment.items()}
-        self._workers.append(Worker(path, named | self.environment))
+        self._workers.append(Worker(path, named | {"RAMPGUARD_TOKEN": TOKEN} | self.environment))
         return self._workers[-1]
 
     def forget(self) -> None:

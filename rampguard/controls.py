@@ -41,10 +41,18 @@ class Controls:
         status = build_status(board.layout, board.tally, board.events, standings, board.now, board.freshness, names)
         return status | {"plan": {"refused": self.live.problem}}
 
+    def status_of(self, name: str) -> dict[str, Any] | None:
+        """None while it is retired."""
+        is_measured = name in self.board.following_plan().layout.index_of
+        return self.status([name])["experiments"][name] if is_measured else None
+
+    def require_known(self, name: str) -> None:
+        if name not in (experiments := self.live.plan.experiments):
+            raise UnknownExperiment(f"there is no experiment {name[:200]!r}; {suggest(name, experiments)}"[:500])
+
     def situation(self, name: str) -> Situation:
+        self.require_known(name)
         board, plan = self.board.following_plan(), self.live.plan
-        if name not in plan.experiments:
-            raise UnknownExperiment(f"there is no experiment {name!r}; {suggest(name, plan.experiments)}"[:500])
         if name not in board.layout.index_of:
             return Situation.unmeasured(plan, name, self.decisions.standings[name], board.now)
         return self.situations([name])[name]
@@ -70,8 +78,8 @@ class Controls:
         """Like `act`, for a person. Raises Refused or UnknownExperiment."""
 
         def signed(at: Situation) -> list[Decision]:
-            seen = self.status([name])["experiments"][name] if name in self.board.layout.index_of else {}
-            evidence = {key: seen[key] for key in ("state", "metrics", "gate") if key in seen}
+            seen = self.status_of(name) or {}
+            evidence: dict[str, Any] = {key: seen[key] for key in ("state", "metrics", "gate") if key in seen}
             return act(replace(at, author=author, note=note, evidence=evidence))
 
         await self.refresh()
@@ -99,14 +107,22 @@ class Controls:
         await self.refresh()
         return await self.decisions.propose(added)
 
-    async def reload(self, author: str) -> list[Decision]:
+    async def reload(self, author: str, note: str = "") -> list[Decision]:
         """This worker's file. Raises UsageError."""
         await self.refresh()
         self.live.reload()
-        return await self.record_edits(author)
+        return await self.record_edits(author, note)
 
-    async def record_edits(self, author: str) -> list[Decision]:
+    async def record_edits(self, author: str, note: str = "") -> list[Decision]:
         live, standings = self.live, self.decisions.standings
-        return await self.decisions.propose(
-            lambda: record_edits(live.plan, live.file.source, standings, self.board.now, author)
-        )
+
+        def noted() -> list[Decision]:
+            edits = record_edits(live.plan, live.file.source, standings, self.board.now, author)
+            return [_with_note(each, note) for each in edits] if note else edits
+
+        return await self.decisions.propose(noted)
+
+
+def _with_note(decision: Decision, note: str) -> Decision:
+    reason, details = f"{decision.reason} Note: {note}", decision.details | {"note": note}
+    return msgspec.structs.replace(decision, reason=reason, details=details)

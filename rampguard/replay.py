@@ -20,7 +20,8 @@ from monitor.quantities import iso, micros
 from monitor.rows import EventCounts
 from rampguard.inputs import UsageError, load_plan
 from rampguard.recording import OutOfOrder, Recording
-from rampguard.summary import plain, print_summary
+from rampguard.summary import print_summary
+from rampguard.terminal import plain
 from streams.files import FileBatch, Reject, UnusableFile, read_file
 from streams.selection import Selection
 

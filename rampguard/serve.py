@@ -68,7 +68,7 @@ async def _serve(file: PlanFile, settings: Settings) -> None:
         live.check()
         controls = Controls(live, Board(site, lambda: live.layout), decisions)
         leader = Leader(site, controls, await stack.enter_async_context(open_session()))
-        await _listen(make_api(controls, leader.outbox), settings, stack)
+        await _listen(make_api(controls, leader.outbox, settings.access), settings, stack)
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, live.try_reloading)
 
         owned_shards: set[int] = set()
@@ -116,6 +116,8 @@ async def _connect(settings: Settings, stack: AsyncExitStack) -> Installation:
 
 
 async def _listen(api: web.Application, settings: Settings, stack: AsyncExitStack) -> None:
+    # aiohttp would log the text of a malformed request, token and all.
+    logging.getLogger("aiohttp.server").disabled = True
     runner = web.AppRunner(api, access_log=None, shutdown_timeout=1)
     await runner.setup()
     stack.push_async_callback(runner.cleanup)

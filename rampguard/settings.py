@@ -4,7 +4,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from rampguard.client import DEFAULT_LISTEN
 from rampguard.inputs import UsageError
+from rampguard.tokens import Access, read_access
 from streams.installation import MAX_SHARDS
 
 _TOPIC = re.compile(r"[A-Za-z0-9._-]{1,200}")
@@ -23,6 +25,7 @@ class Settings:
     name: str
     shards: int
     checkpoint_seconds: int
+    access: Access
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> "Settings":
@@ -56,9 +59,10 @@ class Settings:
             raise UsageError("RAMPGUARD_REDIS must be a URL like redis://localhost:6379")
         if _PASSWORD_CUT_SHORT.match(redis):
             raise UsageError("RAMPGUARD_REDIS has a / or # before its @; percent-encode the password")
-        host, _, port = addresses("LISTEN", "127.0.0.1:8080", "127.0.0.1:8080")[0].rpartition(":")
+        host, _, port = addresses("LISTEN", DEFAULT_LISTEN, DEFAULT_LISTEN)[0].rpartition(":")
         name = matching("NAME", _TOPIC, "rampguard", "rampguard")[0]
         if own := {f"{name}-frames", f"{name}-rejected"}.intersection(topics):
             raise UsageError(f"RAMPGUARD_TOPICS names {own.pop()}, which rampguard writes itself")
         shards, checkpoint_seconds = whole_number("SHARDS", 4, MAX_SHARDS), whole_number("CHECKPOINT_SECONDS", 30, 600)
-        return cls(kafka, topics, redis, host.strip("[]"), int(port), name, shards, checkpoint_seconds)
+        access = read_access(environment, host := host.strip("[]"))
+        return cls(kafka, topics, redis, host, int(port), name, shards, checkpoint_seconds, access)

@@ -1,6 +1,5 @@
 """The status document, for a terminal. Names are users' text, so nothing is read as markup."""
 
-import json
 from typing import Any
 
 from rich.console import Console
@@ -14,6 +13,7 @@ from monitor.plan import Plan
 from monitor.quantities import in_words
 from monitor.reasons import number
 from monitor.status import Status
+from rampguard.terminal import plain
 
 MOST_TABLES = 20
 _STATE_STYLES = {
@@ -24,11 +24,6 @@ _STATE_STYLES = {
     "completed": "blue",
 }
 _ACTION_STYLES = {"abort": "bold red", "hold": "bold yellow", "warn": "yellow"}
-
-
-def plain(text: str) -> str:
-    """Without the control characters that would steer a terminal."""
-    return "".join(each if each.isprintable() else json.dumps(each)[1:-1] for each in text)
 
 
 def describe_decision(decision: dict[str, Any], with_name: bool = False) -> Text:
