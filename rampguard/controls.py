@@ -99,7 +99,7 @@ class Controls:
             plan = self.live.check({name: text})
             if standing.decisions and not plan.experiments[name].since:
                 # What its units did under the earlier experiment of this name is no clean history.
-                text = msgspec.json.encode(yaml.load(text, yaml.BaseLoader) | {"since": iso(now)}).decode()
+                text = _with_since(text, now)
                 plan = self.live.check({name: text})
             at = replace(Situation.unmeasured(plan, name, Standing(), now), author=author, note=note)
             return [at.decision("add", "manual", f"{author} added it.", definition=text)]
@@ -121,6 +121,14 @@ class Controls:
             return [_with_note(each, note) for each in edits] if note else edits
 
         return await self.decisions.propose(noted)
+
+
+def _with_since(definition: str, time: int) -> str:
+    """By way of nodes, since loading would retype the values."""
+    mapping: Any = yaml.compose(definition, yaml.CSafeLoader)
+    since: Any = yaml.compose(f"since: {iso(time)}", yaml.CSafeLoader)
+    mapping.value = [*(pair for pair in mapping.value if pair[0].value != "since"), *since.value]
+    return str(yaml.serialize(mapping))
 
 
 def _with_note(decision: Decision, note: str) -> Decision:

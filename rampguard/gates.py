@@ -35,7 +35,9 @@ def read(at: Situation) -> Ruling:
     if standing.aborts:
         return Ruling("abort", stage, standing.aborts[-1].reason)
     if standing.is_retired:
-        return Ruling("wait", stage, "It is retired, so nothing is measured.")
+        return Ruling(
+            "wait", stage, "It is retired, so nothing is measured until `rampguard restart` or a new revision."
+        )
     step = next_step(at)
     return Ruling("wait" if step.waits_for else "pass", stage, step.reason)
 

@@ -159,6 +159,10 @@ def test_an_experiment_goes_through_every_command(worker, name):
     assert by_people == ["add", "hold", "resume", "approve", "advance", "abort", "advance", "complete"]
     assert abort in entries
 
+    again = worker.request("PUT", path, DEFINITION | {"flag": None, "since": None, "owner": "😀"})[1]
+    assert again["experiment"]["state"] == "waiting"
+    assert again["decisions"][0]["ts"] in again["decisions"][0]["details"]["definition"]
+
 
 @pytest.mark.parametrize(
     "text",
