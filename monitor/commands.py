@@ -29,6 +29,8 @@ def approve(at: Situation, force: bool = False, stage: int | None = None) -> lis
     """Let the next stage start. `stage` guards against approving another than the one that was looked at."""
     _require_live(at)
     following = at.following
+    if not following and force and stage is None and not at.experiment.flag:  # for a deployment tool to promote it
+        return [at.decision("approve", "manual", f"{at.author} forced the last stage to pass.", force=True)]
     if not following:
         raise Refused(f"{at.name} is at its last stage")
     if stage not in (None, following.number):

@@ -57,16 +57,11 @@ class Judge:
         names |= {name for time, name in self.milestones if time <= now and self._awaits_milestone(name, now)}
         return sorted(names)
 
-    def is_in_doubt(self, name: str) -> bool:
-        """Whether some evidence is past its bar, and only waits to have outlasted the events in flight."""
-        found, now = self.findings, int(self.findings.look["now"][0])
-        stage = self.layout.stage_at(name, now)
-        tests, shares = list(stage.tests), found.stages[stage.index]
-        seen = np.r_[found.harms["first_seen"][tests], found.late_harms["first_seen"][tests], shares["first_seen"]]
-        is_unproven_mismatch = (
-            shares["log_exact"] >= self.layout.tables.stages["mismatch_bar"][stage.index] > shares["log_sure"]
-        )
-        return bool(is_unproven_mismatch or (now - seen[seen > 0] <= IN_FLIGHT).any())
+    def objection(self, name: str, tally: Tally, now: int) -> str | None:
+        """Why a ramp should not step now, without the patience that a verdict needs. For a judge that makes none."""
+        self.weigh(tally, (stage.index for stage in self.layout.stages_of[name] if stage.shape.start <= now), now)
+        proposed = self.decide([name], tally, now, Freshness())
+        return next((each.reason for each in proposed if each.action in ("abort", "hold")), None)
 
     def weigh(self, tally: Tally, stages: Iterable[int], now: int, patience: int = 0) -> None:
         indices = np.fromiter(stages, np.int64)

@@ -1,6 +1,6 @@
 """One experiment as it stands, for whatever decides about its ramp: the gate, a flag's answer, or a person."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +27,7 @@ class Situation:
     units: dict[str, int] = field(default_factory=dict)
     running_since: int | None = None  # None until the period has units
     gate: Gate | None = None
+    objection: Callable[[], str | None] = lambda: None  # from evidence that has led to no decision yet
     author: str = AUTOMATIC
     note: str = ""  # the author's own words
     evidence: dict[str, Any] = field(default_factory=dict)  # what the author could see

@@ -32,7 +32,7 @@ def next_step(at: Situation) -> Step:
     if following and following.is_dated:
         return Step("schedule", f"Stage {following.number} starts at {iso(following.start)}.")
     if is_forced(at) and standing.approval:
-        return Step(None, f"{standing.approval.author} forced the step.")
+        return _unless_objected(at, f"{standing.approval.author} forced the step.")
     is_open, reason = _gate(at)
     if not is_open:
         return Step("gate", reason)
@@ -40,7 +40,12 @@ def next_step(at: Situation) -> Step:
         return Step("approval", f"{reason} Stage {following.number} needs approval.")
     if following and (hours := at.experiment.advance_during) and not hours.include(at.now):
         return Step("hours", f"{reason} The ramp advances only on {hours.in_words()}.")
-    return Step(None, reason)
+    return _unless_objected(at, reason)
+
+
+def _unless_objected(at: Situation, reason: str) -> Step:
+    objection = at.objection()
+    return Step("hold", f"A verdict may be on its way. {objection}") if objection else Step(None, reason)
 
 
 def is_forced(at: Situation) -> bool:

@@ -13,7 +13,6 @@ from aiohttp import web
 from alerts.exposition import CONTENT_TYPE, Exposition
 from alerts.outbox import Outbox
 from monitor.decisions import Decision
-from monitor.plan_file import MAX_DEPTH
 from monitor.quantities import SECOND
 from rampguard.api_gates import gate_routes
 from rampguard.api_models import COMMANDS, AuditPage, AuditQuery, Entry, Noted, Outcome, Stored
@@ -155,10 +154,7 @@ def _definition(body: bytes, content_type: str) -> str:
         text = (msgspec.json.encode(decode_json(body)) if content_type == JSON else body).decode()
     except UnicodeDecodeError:
         raise Rejected(400, "the definition must be in UTF-8") from None
-    depth = 0
     with suppress(yaml.YAMLError):  # the plan's reader says it better
-        for event in yaml.parse(text, yaml.CSafeLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH or isinstance(event, yaml.AliasEvent):
-                raise Rejected(400, f"a definition may have no aliases, and at most {MAX_DEPTH} levels")
+        if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text, yaml.CSafeLoader)):
+            raise Rejected(400, "a definition may have no aliases")
     return text

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -11,6 +12,7 @@ from alerts.flags.flagd import flagd_definition, served_state
 from monitor.commands import Refused
 from monitor.decisions import Decision
 from monitor.edits import record_edits
+from monitor.judge import Judge
 from monitor.quantities import iso
 from monitor.section import suggest
 from monitor.situation import Situation, situations
@@ -30,6 +32,7 @@ class UnknownExperiment(Exception):
 class Controls:
     def __init__(self, live: LivePlan, board: Board, decisions: DecisionLog) -> None:
         self.live, self.board, self.decisions = live, board, decisions
+        self._judge: Judge | None = None
 
     async def refresh(self) -> None:
         await self.decisions.refresh()
@@ -59,7 +62,14 @@ class Controls:
 
     def situations(self, names: list[str]) -> dict[str, Situation]:
         board = self.board.following_plan()
-        return situations(board.layout, board.tally, self.decisions.standings, board.now, board.freshness, names)
+        found = situations(board.layout, board.tally, self.decisions.standings, board.now, board.freshness, names)
+        return {name: replace(at, objection=partial(self._objection, name, at.now)) for name, at in found.items()}
+
+    def _objection(self, name: str, now: int) -> str | None:
+        """This worker's own look, since the leader's may be seconds old, or there may be no leader."""
+        if self._judge is None or self._judge.layout is not self.board.layout:
+            self._judge = Judge(self.board.layout, self.decisions.standings)
+        return self._judge.objection(name, self.board.tally, now)
 
     def flagd(self) -> dict[str, Any]:
         """Retired experiments keep their flags, or their users would fall back to each app's default."""

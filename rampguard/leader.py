@@ -116,10 +116,9 @@ class Leader:
         busy = {name for name, each in judge.standings.items() if each.off_since or each.request or each.holds}
         names = [name for name in layout.names if name in busy or layout.stages_of[name][-1].period.start > board.now]
         for at in self._controls.situations(names).values():
-            if (steps := steer(at)) and not judge.is_in_doubt(at.name):
-                decisions += steps
+            decisions += steer(at)
             if at.standing.off_since and at.experiment.mode == "act":
-                decisions += self._lingering.check(at, layout, board.tally)
+                decisions += self._lingering.check(at, layout.stages_of[at.name], board.tally)
         return decisions
 
     async def _act(self) -> None:

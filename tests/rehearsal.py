@@ -3,6 +3,8 @@
 import asyncio
 import random
 from collections import defaultdict
+from dataclasses import replace
+from functools import partial
 
 from monitor import flag_news
 from monitor.edits import record_edits
@@ -32,7 +34,8 @@ def ramp_plan(percents=CLIMB, guardrails="{conversion: {tolerance: 10%}}", extra
         for number, percent in enumerate(percents)
     )
     service = "flag_services: {main: {kind: webhook, url: 'http://127.0.0.1/', secret_env: HOOK_SECRET}}"
-    return f"{METRICS_YAML}{service}\nexperiments:\n  e: {{flag: {flag}, guardrails: {guardrails}, ramp: [{ramp}], {extra}}}\n"
+    experiment = f"{{flag: {flag}, guardrails: {guardrails}, ramp: [{ramp}], {extra}}}"
+    return f"{METRICS_YAML}{service}\nexperiments:\n  e: {experiment}\n"
 
 
 def arm_at(position, split):
@@ -56,7 +59,9 @@ class Rehearsal:
 
     @property
     def situation(self):
-        return situations(*self._seen, ["e"])["e"]
+        layout, tally, standings, now, _ = self._seen
+        objection = partial(Judge(layout, standings).objection, "e", tally, now)
+        return replace(situations(*self._seen, ["e"])["e"], objection=objection)
 
     @property
     def status(self):

@@ -159,3 +159,8 @@ def test_the_manual_has_valid_examples_and_every_key():
     assert kinds == {"conversion", "count", "sum", "ratio", "quantile", "oec"}
     keys = {key for model in (Plan, Metric, Experiment, Guardrail, Stage, Receiver) for key in model.model_fields}
     assert {key for key in keys if f"`{key}`" not in manual} == set()
+
+
+def test_a_plan_nested_too_deep_for_the_parser_is_refused():
+    with pytest.raises(PlanError, match="past the limits of 20 levels"):
+        parse_plan("experiments:\n" + "- " * 1_000_000)

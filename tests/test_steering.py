@@ -10,6 +10,7 @@ from monitor.evidence import Freshness
 from monitor.hours import Hours
 from monitor.plan_file import PlanError, parse_plan
 from monitor.quantities import SECOND, micros
+from monitor.steering import next_step
 from tests.helpers import ARMS, METRICS, T0, at, event, exposure
 from tests.recount import assert_matches, unit_totals
 from tests.rehearsal import Rehearsal, ramp_plan
@@ -100,6 +101,15 @@ def test_nothing_advances_on_data_that_is_not_current_even_by_force(state):
     assert ramp.run(60).said() == [ADVANCE]
 
 
+def test_no_step_is_taken_on_evidence_that_the_judge_has_yet_to_act_on():
+    ramp = Rehearsal(ramp_plan((50, 90), **SOAK, flag="off")).run(HOUR)
+    assert next_step(ramp.situation).waits_for is None
+    ramp.think = lambda: None  # as while there is no leader
+    step = next_step(ramp.run(HOUR, rates={"treatment": 0.2}).situation)
+    assert (ramp.said(), step.waits_for) == ([], "hold")
+    assert "lowers conversion" in step.reason
+
+
 def awaiting_approval():
     ramp = Rehearsal(ramp_plan((50, 90, 95), **SOAK, stages={1: "approval: true", 2: "approval: true"})).run(HOUR)
     assert (ramp.said(), ramp.status["ramp"]["waits_for"]) == ([("warn", "approval")], "approval")
@@ -171,7 +181,8 @@ def test_a_ramp_that_cannot_work_is_refused(text, problem):
 
 def test_observing_says_what_it_would_do_and_asks_nothing_of_the_flag():
     text = ramp_plan((50, 90), "{conversion: {}}", "gate: soak, mode: observe")
-    text += "receivers: {hook: {kind: webhook, url: 'http://127.0.0.1/', secret_env: A}, chat: {kind: slack, secret_env: B}}"
+    text += "receivers:\n  hook: {kind: webhook, url: 'http://127.0.0.1/', secret_env: A}\n"
+    text += "  chat: {kind: slack, secret_env: B}"
     ramp = Rehearsal(text).run(HOUR).run(HOUR, rates={"treatment": 0.2})
     assert (ramp.said(), ramp.flag["treatment"]) == ([("warn", "gate"), ABORT], 50)
     assert ramp.plan.recipients("abort", "e") == ["chat"]

@@ -32,7 +32,8 @@ def assert_one_climbs_and_one_goes_off(deployment, worker, assign):
         status = worker.status_when(has_ended, timeout=300)
     assert said(status, "harmless") == [("advance", "gate")] * 4 + [("complete", "schedule")]
     assert said(status, "harmful")[-1] == ("abort", "guardrail")
-    assert set(said(status, "harmful")[:-1]) <= {("advance", "gate")}
+    # Harm that shows while the flag settles holds first.
+    assert set(said(status, "harmful")[:-1]) <= {("advance", "gate"), ("hold", "guardrail")}
     assert status["experiments"]["harmful"]["stage"] <= 1
     eventually(lambda: variants("harmless") == {"treatment"} and "treatment" not in variants("harmful"), timeout=30)
     assert said(worker.status(), "harmful") == said(status, "harmful")
@@ -69,9 +70,7 @@ def flagd_provider(worker, file):
 
     fetch()
     stopping, thread = threading.Event(), threading.Thread(target=keep_fetching)
-    provider = FlagdProvider(
-        resolver_type=ResolverType.FILE, offline_flag_source_path=str(file), offline_poll_interval_ms=200
-    )
+    provider = FlagdProvider(resolver_type=ResolverType.FILE, offline_flag_source_path=str(file), deadline_ms=500)
     provider.initialize(EvaluationContext())
     thread.start()
     try:
