@@ -89,6 +89,7 @@ def _shared_fault(decision: Decision) -> str | None:
     """A fault that holds many experiments at once, in words."""
     faults = {
         "stale": "stale data",
+        "recovered": "Redis lost its data",
         "silent": f"no {decision.details.get('event')} events",
         "degraded": f"worse {decision.metric}",
         "flag_failed": (service := decision.details.get("service")) and f"no answer from the flag service {service}",

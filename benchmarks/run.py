@@ -63,6 +63,7 @@ def serve(deployment: Deployment, workload: Workload) -> tuple[float, Totals]:
         return bool(shards) and all(int(deployment.redis.hget(key, "events") or 0) == workload.events for key in shards)
 
     deployment.forget()
+    deployment.name += "-again"  # or it would find the decisions of the round before in Kafka
     eventually(lambda: not deployment.redis.info("persistence")["aof_rewrite_in_progress"])
     before = redis_seconds()
     worker = deployment.serve(workload.plan())

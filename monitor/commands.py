@@ -6,7 +6,7 @@ from datetime import timedelta
 from monitor.decisions import Cause, Decision, concern_of
 from monitor.flags import WHOLE_WITHIN, inexpressible
 from monitor.quantities import iso, micros
-from monitor.schedule import are_alike, split_in_words
+from monitor.schedule import are_alike, split_in_words, treated_in
 from monitor.section import suggest
 from monitor.situation import Situation
 from monitor.steering import fulfil, is_forced
@@ -30,7 +30,7 @@ def approve(at: Situation, force: bool = False, stage: int | None = None) -> lis
     _require_live(at)
     following = at.following
     if not following and force and stage is None and not at.experiment.flag:  # for a deployment tool to promote it
-        return [at.decision("approve", "manual", f"{at.author} forced the last stage to pass.", force=True)]
+        return [at.decision("approve", "manual", f"{at.author} forced the last stage to pass.", force=True, split=None)]
     if not following:
         raise Refused(f"{at.name} is at its last stage")
     if stage not in (None, following.number):
@@ -41,10 +41,10 @@ def approve(at: Situation, force: bool = False, stage: int | None = None) -> lis
         raise Refused(f"{at.name} is held, and only an undecided gate can be forced: {holds[0].reason}")
     if not force and not at.experiment.ramp[following.number].approval:
         raise Refused(f"stage {following.number} needs no approval; force it to start before its gate opens")
-    if at.standing.request or (at.standing.approval and is_forced(at) == force):
+    if at.standing.request or (at.approval and is_forced(at) == force):
         return []
     reason = f"{at.author} {'forced' if force else 'approved'} stage {following.number}."
-    return [at.decision("approve", "manual", reason, stage=following.number, force=force)]
+    return [at.decision("approve", "manual", reason, stage=following.number, force=force, split=following.split)]
 
 
 def hold(at: Situation) -> list[Decision]:
@@ -101,7 +101,8 @@ def set_split(
     if at.standing.is_retired or None in at.standing.off_since or (at.standing.aborts and at.experiment.moves_flag):
         raise Refused(f"{at.name} is {'retired' if at.standing.is_retired else 'aborted'}; restart it first")
     split = at.planned_split(_known_stage(at, stage or 0)) if split is None else _checked(at, split)
-    if at.standing.aborts and not at.treated_in(split):
+    control = at.experiment.control
+    if at.standing.aborts and not treated_in(split, control):
         raise Refused(f"{at.name} is aborted, and this split has no other treatment; restart it first")
     number, period, request = at.stage_with(split) if stage is None else stage, at.period, at.standing.request
     if request and (request.stage, request.details["split"]) == (number, split):
@@ -114,7 +115,7 @@ def set_split(
     reason = f"{at.author} set the split."
     details = {"split": split, "since": None if since is None else iso(since)}
     decisions = _ask(at, at.decision("request", "manual", reason, None, None, number, **details))
-    is_retreat = at.treated_in(split) < at.treated_in(period.split) and not at.standing.aborts
+    is_retreat = treated_in(split, control) < treated_in(period.split, control)
     if is_retreat and at.experiment.moves_flag and concern_of("manual") not in at.standing.holds:
         why = f"{at.author} went back to {split_in_words(split)}, so the ramp waits for `rampguard resume`."
         return [at.decision("hold", "manual", why), *decisions]

@@ -35,7 +35,7 @@ def decide(name: str, experiment: Experiment, standing: Standing, evidence: Evid
         if evidence.freshness.comparable:
             verdicts += _stage_change(standing, evidence)
             verdicts += _holds_and_warnings(experiment, standing, evidence, now)
-            verdicts += _completion(experiment, evidence, now)
+            verdicts += [] if verdicts or standing.blocking_holds else _completion(experiment, evidence, now)
 
     decisions = []
     for sequence, (action, cause, reason, variant, metric, own_stage) in enumerate(verdicts, len(standing.decisions)):

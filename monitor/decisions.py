@@ -10,7 +10,7 @@ from monitor.quantities import micros
 from monitor.receivers import Action
 
 # These are for the audit log, and reach no receiver.
-Record = Literal["request", "withdraw", "confirm", "approve", "add", "reload"]
+Record = Literal["request", "withdraw", "confirm", "approve", "add", "reload", "recover"]
 Cause = Literal[
     "guardrail",
     "limit",
@@ -40,6 +40,7 @@ Cause = Literal[
     "flag_changed",
     "flag_failed",
     "failed_shutdown",
+    "recovered",
 ]
 Concern = tuple[Cause, str | None, str | None]  # cause, variant, metric
 AUTOMATIC = "rampguard"  # the author of what no person asked for

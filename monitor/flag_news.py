@@ -57,6 +57,7 @@ def must_withdraw(at: Situation, request: Decision) -> bool:
     hours, following = at.experiment.advance_during, at.following
     return request.cause == "gate" and (
         any(hold.cause != "flag_failed" for hold in at.standing.blocking_holds)
+        or any(each.action == "reload" and each.time > request.time for each in at.standing.decisions)
         or not following
         or (following.number, following.split) != (request.stage, request.details["split"])
         or bool(hours and not is_forced(at) and not hours.include(at.now))
@@ -70,10 +71,12 @@ def withdrawn(at: Situation, why: str) -> list[Decision]:
 def seen(at: Situation, state: FlagState | None) -> list[Decision]:
     """The flag has been read while nothing is asked of it."""
     decisions = mended(at, "flag_failed", "The flag service answers again.")
+    if state and serves_aborted(at, state):
+        return decisions + _undone(at, state)
+    decisions += mended(at, "failed_shutdown", "The treatment is off.")
     if state is None or state.serves(at.period.split) or not at.is_watched:
         return decisions + mended(at, "flag_changed", "The flag has the stage's split again.")
-    leeway = max(_AROUND_A_DATE, micros(at.experiment.settle))
-    if any(each.is_dated and abs(at.now - each.start) < leeway for each in at.periods):
+    if _is_around_a_date(at):
         return decisions
     has_begun = at.running_since is not None or at.period.is_change
     is_treating = state.is_on and remaining_split(at, state.split) and at.period.start <= at.now
@@ -88,9 +91,16 @@ def seen(at: Situation, state: FlagState | None) -> list[Decision]:
 
 def seen_after_abort(at: Situation, state: FlagState | None) -> list[Decision]:
     """A flag that is on again is left so: a person may have had a reason."""
-    if state and serves_aborted(at, state):
-        return shutdown_failed(at, f"somebody has changed the flag, and it is {in_words(state)}")
-    return switched_off(at)
+    return _undone(at, state) if state and serves_aborted(at, state) else switched_off(at)
+
+
+def _undone(at: Situation, state: FlagState) -> list[Decision]:
+    return shutdown_failed(at, f"somebody has changed the flag, and it is {in_words(state)}")
+
+
+def _is_around_a_date(at: Situation) -> bool:
+    leeway = max(_AROUND_A_DATE, micros(at.experiment.settle))
+    return any(each.is_dated and abs(at.now - each.start) < leeway for each in at.periods)
 
 
 def unreadable(at: Situation, why: str, is_own: bool) -> list[Decision]:
@@ -108,7 +118,7 @@ def observed(at: Situation, state: FlagState | None) -> list[Decision]:
         return decisions
     numbers = range(len(at.experiment.ramp))
     split = next((at.planned_split(n) for n in numbers if state.serves(at.planned_split(n))), state.split)
-    if at.running_since is None and not remaining_split(at, split):
+    if _is_around_a_date(at) or (at.running_since is None and not remaining_split(at, split)):
         return decisions
     reason = "Somebody changed the flag."
     return decisions + fulfil(at, at.decision("request", "flag", reason, stage=at.stage_with(split), split=split))

@@ -13,7 +13,7 @@ from monitor.proof import PROOF, fill_proofs
 from monitor.quantities import SECOND, micros
 from monitor.standing import Standing
 from monitor.tables import GUARDRAIL, SETTLING
-from monitor.tally import Tally
+from monitor.tally import TOTAL_BEGAN, Tally
 
 Gate = dict[str, Any]
 VERDICTS = ("waiting", "open", "closed")
@@ -43,10 +43,13 @@ def assess_gates(
     }
 
 
-def running_since(stage: StageView, tally: Tally) -> int | None:
-    """None until it has units."""
-    opened = int(tally.opened[stage.index]) * SECOND
-    return max(opened, stage.shape.start) if opened else None
+def running_since(layout: Layout, stage: StageView, tally: Tally) -> int | None:
+    """Or since an edit gave a guardrail new totals. None until it has units."""
+    opened, began = int(tally.opened[stage.index]), tally.began[stage.index, :, TOTAL_BEGAN]
+    if opened and began.any():
+        slots = layout.tables.readings["x"][layout.tables.tests["tested"][list(stage.tests)]]
+        opened = int(began[slots].max(initial=opened))
+    return max(opened * SECOND, stage.shape.start) if opened else None
 
 
 def _proofs_needed(layout: Layout, stage: StageView) -> list[tuple[int, int, float, float, float]]:
@@ -79,7 +82,7 @@ def _gate(
     if not stage.period.treatments(experiment.control):
         return None
     settled_units = dict(zip(stage.shape.arms, tally.units[stage.cells[:SETTLING]].sum(0).tolist(), strict=True))
-    units, opened = sum(settled_units.values()), running_since(stage, tally)
+    units, opened = sum(settled_units.values()), running_since(layout, stage, tally)
     elapsed = max(0, now - opened) if opened else 0
     hold_left = max(0, micros(layout.plan.least_hold(experiment, stage.number, stage.period.is_change)) - elapsed)
     own_least = experiment.ramp[stage.number].min_units

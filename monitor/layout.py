@@ -311,6 +311,6 @@ def _bars(
     checking = comparisons * (2 * len(experiment.guardrails) + 2 * len(experiment.invariants) + denominators)
     return (
         math.log(max(1, aborting) / (share * experiment.alpha)),
-        math.log(len(splits) / (share * experiment.srm_alpha)),
+        math.log(max(1, len(splits)) / (share * experiment.srm_alpha)),
         math.log(max(1, checking) / (share * experiment.srm_alpha)),
     )

@@ -185,8 +185,8 @@ class Plan(Section):
                 yield place, f"a part needs a fixed cap or none, and {metric!r} has `cap: auto`"
         for name, experiment in self.experiments.items():
             service = self.flag_services.get(self.flag_service_of(name) or "") if self.flag_services else None
-            if service and service.kind == "flagd" and experiment.mode == "observe":
-                yield ("experiments", name, "mode"), "cannot be observe, since rampguard itself serves a flagd flag"
+            if service and service.kind == "flagd":
+                yield from ((("experiments", name, *place), each) for place, each in _served_flag_problems(experiment))
             is_gated = any(not stage.at for stage in experiment.ramp[experiment.start_stage + 1 :])
             can_pass = experiment.gate == "soak" or any(each.tolerance for each in experiment.guardrails.values())
             if experiment.moves_flag and is_gated and not can_pass:
@@ -221,6 +221,15 @@ class Plan(Section):
         for name, experiment in self.experiments.items():
             own = ((place, each) for place, each in _named_metrics(experiment) if each not in shared.values())
             yield from ((("experiments", name, *place), each) for place, each in own)
+
+
+def _served_flag_problems(experiment: Experiment) -> Iterator[tuple[Place, str]]:
+    if experiment.mode == "observe":
+        yield ("mode",), "cannot be observe, since rampguard itself serves a flagd flag"
+    for number, stage in enumerate(experiment.ramp):
+        if stage.at and number > experiment.start_stage:
+            problem = "says when somebody else moves the flag, and nobody else can move this one"
+            yield ("ramp", number, "at"), f"{problem}; use `hold`, `approval` or `advance_during`"
 
 
 def _named_metrics(settings: Defaults) -> Iterator[tuple[Place, str]]:

@@ -53,6 +53,18 @@ def split_in_words(split: Mapping[str, float]) -> str:
     return ", ".join(f"{arm} {percent:g}%" for arm, percent in split.items())
 
 
+def treated_in(split: Mapping[str, float], control: str) -> float:
+    return sum(share for arm, share in split.items() if arm != control)
+
+
+def stage_with(split: Mapping[str, float], planned: Sequence[Mapping[str, float]], control: str, near: int) -> int:
+    """The stage with that split, from `near` on if there is one; or else the last that treats no more; or the first."""
+    if same := [number for number, each in enumerate(planned) if are_alike(split, each)]:
+        return next((number for number in same if number >= near), same[-1])
+    treated = treated_in(split, control)
+    return max((number for number, each in enumerate(planned) if treated_in(each, control) <= treated), default=0)
+
+
 def schedule(experiment: Experiment, starts: Sequence[Start] = ()) -> list[Period]:
     """In order. Every stage to come has a period, so that starting it only changes times."""
     ramp, is_restarted = experiment.ramp, bool(starts) and starts[0].is_restart
@@ -63,7 +75,11 @@ def schedule(experiment: Experiment, starts: Sequence[Start] = ()) -> list[Perio
         return without(ramp[number].split, dropped, experiment.control)
 
     def skip_to(number: int, time: int) -> None:
-        first = periods[-1].number + 1 if periods else number
+        first = number
+        if periods:
+            last, control = periods[-1], experiment.control
+            # One that falls short of its stage has not run it.
+            first = last.number + (treated_in(last.split, control) >= treated_in(planned(last.number), control) - 1e-6)
         periods.extend(Period(each, planned(each), time) for each in range(first, number))
 
     if is_restarted:
@@ -73,21 +89,25 @@ def schedule(experiment: Experiment, starts: Sequence[Start] = ()) -> list[Perio
         beginning = max((micros(time) for time in times if time), default=ALWAYS)
         periods.append(Period(experiment.start_stage, planned(experiment.start_stage), beginning))
     dates = [(micros(stage.at), number, None) for number, stage in enumerate(ramp) if stage.at]
-    changes = [(each.start, min(each.number, len(ramp) - 1), each) for each in starts]
+    changes = [(each.start, each.number, each) for each in starts]
     changes_in_order = sorted([*changes, *dates], key=lambda change: change[0])
 
     for time, number, recorded in changes_in_order:
         if recorded:
             has_lost_an_arm, dropped = recorded.dropped != dropped, recorded.dropped
-            is_new = all(each.number < number for each in periods) and are_alike(recorded.split, planned(number))
-            # Where nothing changes no arm is aborted, so the period after an abort needs no share of alpha.
-            is_paid_for = is_new or has_lost_an_arm or not periods
-            unplanned = 0 if is_paid_for else 1 + max(each.unplanned for each in periods)
             split = {arm: share for arm, share in recorded.split.items() if arm in experiment.arms}
+            split = split if any(split.values()) else {experiment.control: 100.0}
+            # Stages may have been added to the plan or taken out, so its number is found anew.
+            if number >= len(ramp) or not are_alike(split, planned(number)):
+                near = periods[-1].number if periods else 0
+                number = stage_with(split, list(map(planned, range(len(ramp)))), experiment.control, near)
+            is_planned = are_alike(split, planned(number))
+            is_new = all(each.number < number for each in periods)
+            # Where nothing changes no arm is aborted, so the period after an abort needs no share of alpha.
+            is_paid_for = (is_planned and is_new) or has_lost_an_arm or not periods
+            unplanned = 0 if is_paid_for else 1 + max(each.unplanned for each in periods)
             skip_to(number, time := max(time, beginning))
-            periods.append(
-                Period(number, split or planned(number), time, NEVER, True, False, recorded.requested, unplanned)
-            )
+            periods.append(Period(number, split, time, requested=recorded.requested, unplanned=unplanned))
         elif periods and number > periods[-1].number:
             skip_to(number, time := max(time, beginning))
             periods.append(Period(number, planned(number), time, is_dated=True))

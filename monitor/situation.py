@@ -11,7 +11,7 @@ from monitor.layout import Layout
 from monitor.plan import Experiment, Plan
 from monitor.quantities import NEVER, iso
 from monitor.receivers import Action
-from monitor.schedule import START_LEAD, Period, are_alike, schedule, without
+from monitor.schedule import START_LEAD, Period, schedule, stage_with, without
 from monitor.standing import Standing
 from monitor.tally import Tally
 
@@ -62,15 +62,15 @@ class Situation:
     def planned_split(self, number: int) -> dict[str, float]:
         return without(self.experiment.ramp[number].split, self.standing.dropped_arms, self.experiment.control)
 
-    def treated_in(self, split: Mapping[str, float]) -> float:
-        return sum(share for arm, share in split.items() if arm != self.experiment.control)
-
     def stage_with(self, split: Mapping[str, float]) -> int:
-        """The stage with that split; or else the last that treats no more, so that the next step leads up."""
-        planned = dict(enumerate(map(self.planned_split, range(len(self.experiment.ramp)))))
-        if same := [number for number, each in planned.items() if are_alike(split, each)]:
-            return next((number for number in same if number >= self.period.number), same[-1])
-        return max((n for n, each in planned.items() if self.treated_in(each) <= self.treated_in(split)), default=0)
+        planned = list(map(self.planned_split, range(len(self.experiment.ramp))))
+        return stage_with(split, planned, self.experiment.control, self.period.number)
+
+    @property
+    def approval(self) -> Decision | None:
+        """Unless an edit has since changed what it was given for."""
+        given, following = self.standing.approval, self.following
+        return given if given and given.details["split"] == (following and following.split) else None
 
     def decision(
         self,
@@ -118,6 +118,6 @@ def situations(
     found = {}
     for name, gate in assess_gates(layout, tally, standings, now, freshness, names).items():
         stage, periods = layout.stage_at(name, now), [each.period for each in layout.stages_of[name]]
-        measured = (count_by_arm(stage, tally.units), running_since(stage, tally), gate)
+        measured = (count_by_arm(stage, tally.units), running_since(layout, stage, tally), gate)
         found[name] = Situation(layout.plan, name, standings[name], periods, now, freshness, *measured)
     return found

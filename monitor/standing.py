@@ -17,6 +17,7 @@ class Standing:
         self.definition: str | None = None  # if it was added by command
         self.digest: str | None = None  # of its settings, as last recorded
         self.guardrails: dict[str, tuple[str, int]] = {}  # each one's digest, and the epoch of its totals
+        self.recovered_at = ALWAYS  # when the log was last brought back, or this was held for that
         self._begin_afresh()
         self.extend(decisions)
 
@@ -39,6 +40,8 @@ class Standing:
     def extend(self, decisions: Iterable[Decision]) -> None:
         for decision in decisions:
             self.decisions.append(decision)
+            if decision.cause == "recovered":
+                self.recovered_at = decision.time
             match decision.action:
                 case "abort":
                     self._abort(decision)
@@ -70,7 +73,8 @@ class Standing:
                 case "reload":
                     self.digest, self.revision = decision.details["digest"], self.revision + 1
                     self.guardrails = {name: tuple(each) for name, each in decision.details["guardrails"].items()}
-                    self.is_retired &= self.digest is not None
+                    if self.digest is None:
+                        self.is_retired, self.completed_stage = False, None
 
     def _abort(self, abort: Decision) -> None:
         self.aborts.append(abort)
@@ -126,4 +130,4 @@ def _arm_of(abort: Decision) -> str | None:
 
 
 def outlasts_abort(hold: Decision) -> bool:
-    return hold.cause in ("manual", "failed_shutdown")
+    return hold.cause in ("manual", "recovered", "failed_shutdown")

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from monitor.decisions import Decision, concern_of, time_of
 from monitor.quantities import ALWAYS, SECOND, in_words, iso, micros
-from monitor.schedule import split_in_words
+from monitor.schedule import are_alike, split_in_words, treated_in
 from monitor.situation import Situation
 
 Obstacle = Literal["restart", "flag", "hold", "data", "gate", "schedule", "approval", "hours"]
@@ -31,12 +31,12 @@ def next_step(at: Situation) -> Step:
         return Step("data", f"The data is not current: {at.freshness.detail}.")
     if following and following.is_dated:
         return Step("schedule", f"Stage {following.number} starts at {iso(following.start)}.")
-    if is_forced(at) and standing.approval:
-        return _unless_objected(at, f"{standing.approval.author} forced the step.")
+    if is_forced(at) and at.approval:
+        return _unless_objected(at, f"{at.approval.author} forced the step.")
     is_open, reason = _gate(at)
     if not is_open:
         return Step("gate", reason)
-    if following and at.experiment.ramp[following.number].approval and not standing.approval:
+    if following and at.experiment.ramp[following.number].approval and not at.approval:
         return Step("approval", f"{reason} Stage {following.number} needs approval.")
     if following and (hours := at.experiment.advance_during) and not hours.include(at.now):
         return Step("hours", f"{reason} The ramp advances only on {hours.in_words()}.")
@@ -49,7 +49,7 @@ def _unless_objected(at: Situation, reason: str) -> Step:
 
 
 def is_forced(at: Situation) -> bool:
-    return bool(at.standing.approval and at.standing.approval.details["force"])
+    return bool(at.approval and at.approval.details["force"])
 
 
 def _gate(at: Situation) -> tuple[bool, str]:
@@ -57,6 +57,10 @@ def _gate(at: Situation) -> tuple[bool, str]:
         return False, "The stage has not begun."
     if at.gate:
         return at.gate["verdict"] == "open", at.gate["reason"]
+    if treated_in(at.period.split, at.experiment.control) and not are_alike(
+        at.period.split, at.planned_split(at.period.number)
+    ):
+        return False, "This split has no control, so nothing can be shown."
     if at.running_since is None:
         return False, "Too few units have enrolled."
     if at.now < at.running_since + _hold(at):
@@ -72,6 +76,8 @@ def steer(at: Situation) -> list[Decision]:
     following, standing = at.following, at.standing
     if standing.request and not at.experiment.moves_flag:
         return [at.decision("withdraw", "plan", "The plan no longer lets rampguard move the flag.")]
+    if outdated := [hold for hold in standing.holds.values() if _has_lost_its_subject(at, hold)]:
+        return [at.lift(hold, "The plan no longer lets rampguard move or read the flag.") for hold in outdated]
     step = next_step(at)
     decisions = _deadline(at, step)
     if not following or not at.is_watched:
@@ -88,6 +94,15 @@ def steer(at: Situation) -> list[Decision]:
         reason = f"{step.reason} Outside `mode: observe`, the ramp would now go on to {goal}."
         decisions.append(at.decision("warn", "gate", reason, gate=at.gate))
     return decisions
+
+
+def _has_lost_its_subject(at: Situation, hold: Decision) -> bool:
+    experiment = at.experiment
+    if hold.cause == "failed_shutdown" and hold.variant:  # found from its exposures
+        return experiment.mode == "observe" or hold.variant not in experiment.arms
+    if hold.cause in ("failed_shutdown", "flag_changed"):
+        return not experiment.moves_flag
+    return hold.cause == "flag_failed" and not experiment.flag
 
 
 def _deadline(at: Situation, step: Step) -> list[Decision]:

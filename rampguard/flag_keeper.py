@@ -126,6 +126,8 @@ class _Errand:
             refusal = failure  # somebody may have done it by hand
         try:
             state = await self._switch.read()
+        except WrongShape as failure:
+            raise refusal or failure from None
         except DeliveryFailed:
             state = None
         if state and flag_news.serves_aborted(self._situation(), state):

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import deque
+from functools import partial
 
 import aiohttp
 import numpy as np
@@ -12,16 +13,20 @@ from alerts.destinations import destinations_of
 from alerts.outbox import Outbox
 from monitor.compiled import Array
 from monitor.decisions import Decision
+from monitor.edits import WHOLE_PLAN
 from monitor.judge import IN_FLIGHT, Judge
 from monitor.lingering import Lingering
 from monitor.plan import Plan
 from monitor.quantities import SECOND
+from monitor.recovery import awaits_hold, hold_for_recovery
 from monitor.steering import steer
 from rampguard.controls import Controls
 from rampguard.flag_keeper import FlagKeeper
+from streams.archive import keep_archiving
 from streams.decision_log import Lease
 from streams.inquiry import Inquiry
 from streams.installation import Installation
+from streams.runtime import keep_running
 
 POLL_INTERVAL = 0.05  # seconds, like the next
 CHORE_INTERVAL = 1.0
@@ -39,6 +44,7 @@ class Leader:
             Inquiry(site, self._board.layout),
         )
         self._past_units: deque[tuple[float, Array]] = deque()
+        self._archiving: asyncio.Task[None] | None = None
         self._acted_on = 0  # the log's length
 
     async def run(self) -> None:
@@ -61,11 +67,19 @@ class Leader:
     async def _let_go(self) -> None:
         self._past_units.clear()
         self._flags.stop()
-        self._plan = None
+        if self._archiving:
+            self._archiving.cancel()
+        self._plan = self._archiving = None
         await self.outbox.follow([])
 
     async def _lead(self) -> None:
+        if not self._archiving:
+            archive = partial(keep_archiving, self._site.kafka, self._site.archive_topic, self._decisions.stored)
+            self._archiving = asyncio.create_task(keep_running("archiving decisions", archive))
+        elif self._archiving.done():
+            self._archiving.result()
         await self._controls.refresh()
+        await self._decisions.propose(self._holds_for_recovery)
         await self._act()
         await self._inquire()
         judged = (self._board.following_plan().changes, self._board.freshness.comparable)
@@ -90,6 +104,15 @@ class Leader:
             secrets, log = live.file.receiver_secrets, self._decisions.stored
             self.outbox.destinations = destinations_of(plan, secrets, log, self._site.name, self._session)
             self._plan = plan
+
+    def _holds_for_recovery(self) -> list[Decision]:
+        standings = self._decisions.standings
+        names = [
+            name
+            for name in self._board.following_plan().layout.names
+            if awaits_hold(standings[name], standings[WHOLE_PLAN])
+        ]
+        return [each for at in self._controls.situations(names).values() for each in hold_for_recovery(at)]
 
     def _present_judge(self) -> Judge:
         if (layout := self._board.following_plan().layout) is not self._judge.layout:

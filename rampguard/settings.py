@@ -61,7 +61,7 @@ class Settings:
             raise UsageError("RAMPGUARD_REDIS has a / or # before its @; percent-encode the password")
         host, _, port = addresses("LISTEN", DEFAULT_LISTEN, DEFAULT_LISTEN)[0].rpartition(":")
         name = matching("NAME", _TOPIC, "rampguard", "rampguard")[0]
-        if own := {f"{name}-frames", f"{name}-rejected"}.intersection(topics):
+        if own := {f"{name}-frames", f"{name}-rejected", f"{name}-decisions"}.intersection(topics):
             raise UsageError(f"RAMPGUARD_TOPICS names {own.pop()}, which rampguard writes itself")
         shards, checkpoint_seconds = whole_number("SHARDS", 4, MAX_SHARDS), whole_number("CHECKPOINT_SECONDS", 30, 600)
         access = read_access(environment, host := host.strip("[]"))

@@ -12,6 +12,7 @@ from monitor.decisions import Decision
 from monitor.plan import Plan
 from monitor.standing import Standing
 from streams.installation import Installation
+from streams.runtime import ServiceError
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ class DecisionLog:
     """Keeps `stored`, which only grows, and `standings` equal to what Redis has."""
 
     def __init__(self, site: Installation, standings: defaultdict[str, Standing], plan: Callable[[], Plan]) -> None:
-        self._redis, self.standings, self._plan = site.redis, standings, plan
+        self._site, self._redis, self.standings, self._plan = site, site.redis, standings, plan
         self._keys = [site.key("decisions"), site.key("outbox")]
         self._append = site.redis.register_script(_APPEND)
         self.stored: list[Decision] = []
@@ -49,14 +50,22 @@ class DecisionLog:
 
     async def refresh(self) -> None:
         async with self._refreshing:
-            length = await self._redis.llen(self._keys[0])
-            if length < len(self.stored):  # Redis restarted without its last writes
-                await self._store(length, self.stored[length:])
-            if length <= len(self.stored):
-                return
-            for decision in map(_decode, await self._redis.lrange(self._keys[0], len(self.stored), -1)):
+            last = len(self.stored) - 1
+            found = list(map(_decode, await self._redis.lrange(self._keys[0], max(0, last), -1)))
+            if self.stored and (not found or found[0].id != self.stored[last].id):
+                return await self._restore()
+            for decision in found[bool(self.stored) :]:
                 self.stored.append(decision)
                 self.standings[decision.experiment].extend([decision])
+
+    async def _restore(self) -> None:
+        """Redis has restarted without its last writes."""
+        await self._site.check_still_stored()
+        kept = [each.id for each in map(_decode, await self._redis.lrange(self._keys[0], 0, -1))]
+        known = set(kept)
+        is_stored = await self._store(len(kept), [each for each in self.stored if each.id not in known])
+        if is_stored and kept != [each.id for each in self.stored[: len(kept)]]:
+            raise ServiceError("Redis lost decisions, and others were made before they were stored again. Start again.")
 
     async def append(self, decisions: list[Decision]) -> bool:
         """Store decisions with their outbox entries, unless the log has grown since the last refresh."""

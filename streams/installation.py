@@ -6,9 +6,11 @@ from typing import Any
 
 import msgspec
 
+from monitor.recovery import mark_of_recovery
+from streams.archive import read_archive
 from streams.broker import ensure_topic
 from streams.frames import FORMAT
-from streams.runtime import ServiceError
+from streams.runtime import ServiceError, wall_clock
 
 MAX_SHARDS = 256
 _HOUR_MS = 3_600_000
@@ -19,6 +21,12 @@ _FRAMES_CONFIG = {
     "segment.ms": str(_HOUR_MS),
     "max.message.bytes": str(2 << 20),
 }
+
+
+_BEGIN = """
+if not redis.call('SET', KEYS[1], ARGV[1], 'NX') or redis.call('EXISTS', KEYS[2]) == 1 then return end
+for i = 2, #ARGV do redis.call('RPUSH', KEYS[2], ARGV[i]) end
+"""
 
 
 class _Record(msgspec.Struct):
@@ -45,6 +53,10 @@ class Installation:
         return f"{self.name}-rejected"
 
     @property
+    def archive_topic(self) -> str:
+        return f"{self.name}-decisions"
+
+    @property
     def group(self) -> str:
         return f"{self.name}-{self.id}"
 
@@ -58,11 +70,15 @@ class Installation:
 
 
 async def install(redis: Any, kafka: str, name: str, shards: int) -> Installation:
-    """Join the deployment that Redis knows under `name`, or begin one."""
+    """Join the deployment that Redis knows under `name`, or begin one with the decisions that Kafka has."""
     proposed = Installation(redis, kafka, name, uuid.uuid4().hex[:12], shards)
     partitions = await ensure_topic(kafka, proposed.frames_topic, shards, _FRAMES_CONFIG)
     key = proposed.key("installation")
-    await redis.set(key, msgspec.json.encode(_Record(FORMAT, proposed.id, min(partitions, MAX_SHARDS))), nx=True)
+    if not await redis.exists(key):
+        archived = await read_archive(kafka, proposed.archive_topic)
+        decisions = [*archived, mark_of_recovery(wall_clock())] if archived else []
+        record = _Record(FORMAT, proposed.id, min(partitions, MAX_SHARDS))
+        await redis.eval(_BEGIN, 2, key, proposed.key("decisions"), *map(msgspec.json.encode, [record, *decisions]))
     stored = msgspec.json.decode(await redis.get(key), type=_Record)
     if stored.format != FORMAT:
         raise ServiceError(f"Redis holds format {stored.format} and this rampguard reads {FORMAT}; upgrade it.")

@@ -50,8 +50,9 @@ class RunningShard:
             shard.fold.layout = layout
             return
         if not retime(shard.fold, layout):
-            self.shard, self.checkpointer = await carried_over(shard, layout), Checkpointer()
-            self.checkpoint_due = 0.0
+            # Copying forgets which units have changed, so the next checkpoint must be whole even if it is cut short.
+            self.checkpointer, self.checkpoint_due = Checkpointer(), 0.0
+            self.shard = await carried_over(shard, layout)
         self.shard.changes, self._details_due, self.has_news = shard.changes + 1, 0.0, True
 
     async def publish(self, question: Question | None) -> None:

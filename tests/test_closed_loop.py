@@ -216,3 +216,27 @@ def test_totals_stay_exact_through_stages_edits_and_the_loss_of_a_worker(site):
     assert_matches(status["experiments"]["new"], unit_totals(crowd.events, "new", ARMS, CONVERSION))
     assert (status["plan"]["refused"], said(status, "new"), len(said(status, "e"))) == (None, [], 3)
     assert "Traceback" not in first.log() + second.log()
+
+
+def test_after_redis_has_lost_everything_an_abort_stands_and_a_ramp_holds_where_it_was(site, pagerduty):
+    experiments = {"harmful": f"ramp: [{splits(50)}]", "climbing": f"on_srm: abort, ramp: [{splits(10, 60)}]"}
+    site.deployment.environment["PAGERDUTY_KEY"] = pagerduty.secret
+    text = site.plan(experiments, f"receivers: {{duty: {pagerduty.in_plan()}}}")
+    worker = site.deployment.serve(text)
+    worker.status_after(0)
+    with site.crowd(experiments, rates={("harmful", "treatment"): 0.1}) as crowd:
+        after(worker, "harmful", ABORT)
+        after(worker, "climbing", ADVANCE)
+        time.sleep(3)
+    before = worker.status_after(len(crowd.events))["experiments"]
+    site.deployment.forget()
+    assert worker.process.wait(60) == 1
+
+    worker = site.deployment.serve(text)
+    worker.status_after(len(crowd.events))
+    assert after(worker, "climbing", ADVANCE, ("hold", "recovered"))["units"] == before["climbing"]["units"]
+    assert after(worker, "harmful", ABORT)["decisions"] == before["harmful"]["decisions"]
+    eventually(lambda: len(pagerduty.accepted) == 2)
+    assert "Redis lost its data" in pagerduty.accepted[1]["payload"]["summary"]
+    assert worker.post("/api/v1/experiments/climbing/resume", {})["experiment"]["state"] == "running"
+    eventually(lambda: len(pagerduty.open) == 1)

@@ -6,16 +6,20 @@ from datetime import timedelta
 
 import pytest
 
-from monitor import commands
+from alerts.flags.flagd import served_state
+from monitor import commands, flag_news
 from monitor.commands import Refused
 from monitor.evidence import Freshness
+from monitor.flags import FlagState
 from monitor.layout import Layout
 from monitor.plan_file import parse_plan
 from monitor.quantities import SECOND
 from streams.checkpoints import carried_over
-from tests.helpers import ARMS, METRICS, T0, at
+from streams.shard_host import RunningShard
+from tests.helpers import ARMS, METRICS, T0, at, plan, visitors
 from tests.recount import assert_matches, unit_totals
 from tests.rehearsal import Rehearsal, ramp_plan
+from tests.test_snapshot import Stored
 
 HOUR = 3600
 ADVANCE, ABORT, SET = ("advance", "gate"), ("abort", "guardrail"), ("advance", "manual")
@@ -183,3 +187,102 @@ def test_a_planned_stage_starts_in_place_and_a_checkpoint_from_before_agrees():
     assert fold.tally.units[fold.layout.stages[1].cells].any()
     assert restored.tally.units.tolist() == fold.tally.units.tolist()
     assert restored.tally.sums["nonzero"].tolist() == fold.tally.sums["nonzero"].tolist()
+
+
+SOAK = {"guardrails": "{conversion: {}}", "extra": "gate: soak"}
+
+
+@pytest.mark.parametrize("edited", [(5, 25, 50, 100), (1, 2, 3, 5, 25, 50, 100), (1, 5, 20, 50, 100)])
+def test_adding_or_removing_stages_neither_skips_one_nor_goes_back(edited):
+    def text(percents):
+        return ramp_plan(percents, **SOAK, stages={percents.index(50): "approval: true"})
+
+    ramp = Rehearsal(text((1, 5, 25, 50, 100))).run(HOUR, visits=300)
+    ramp.edit(text(edited))
+    assert (ramp.run(HOUR).flag["treatment"], ramp.status["ramp"]["waits_for"]) == (25, "approval")
+    ramp.command(commands.approve)
+    assert ramp.run(60).flag["treatment"] == 50
+
+
+def test_after_a_pause_the_ramp_begins_at_its_first_stage():
+    ramp = Rehearsal(ramp_plan((10, 100))).run(600, visits=5)
+    ramp.command(commands.set_split, {"control": 100})
+    ramp.command(commands.resume)
+    assert ramp.run(3 * HOUR, visits=5).flag["treatment"] == 10
+
+
+def test_an_approval_is_for_the_split_that_was_approved():
+    ramp = soaking((5, 10), stages={0: "hold: 1h", 1: "approval: true"})
+    ramp.command(commands.approve)
+    ramp.edit(ramp_plan((5, 100), **SOAK, stages={1: "approval: true"}))
+    assert (ramp.run(HOUR).flag["treatment"], ramp.status["ramp"]["waits_for"]) == (5, "approval")
+
+
+def test_an_edit_withdraws_a_step_and_a_changed_guardrail_runs_the_hold_again():
+    ramp = soaking((50, 90), stages={0: "hold: 1h"})
+    ramp.obeys = False
+    request = ramp.run(HOUR + 120).situation.standing.request
+    assert not flag_news.must_withdraw(ramp.situation, request)
+    ramp.run(60).edit(ramp_plan((50, 90), "{conversion: {tolerance: 5%}}", "gate: soak", {0: "hold: 1h"}))
+    assert flag_news.must_withdraw(ramp.situation, request)
+    ramp.store(flag_news.withdrawn(ramp.situation, "it was edited"))
+    ramp.obeys = True
+    assert (ramp.run(HOUR - 120).said(), ramp.run(240).said()) == ([], [ADVANCE])
+
+
+def test_a_held_experiment_does_not_complete():
+    ramp = soaking((50, 100), stages={1: "hold: 1h"}).run(1200)
+    ramp.command(commands.hold)
+    assert ramp.run(2 * HOUR).status["state"] == "held"
+    ramp.command(commands.resume)
+    assert ramp.run(60).status["state"] == "completed"
+
+
+def test_an_experiment_that_was_retired_and_taken_out_is_judged_when_it_returns():
+    ramp, text = soaking((50,)).run(600), ramp_plan((50,))
+    ramp.command(commands.retire)
+    ramp.edit(text.replace("  e:", "  other:"))
+    ramp.edit(text)
+    assert ramp.run(600, rates=HARM).status["state"] == "aborted"
+
+
+def test_a_since_after_every_planned_period_leaves_an_experiment_that_is_judged():
+    ramp = soaking((50,), flag="off").run(600)
+    ramp.flag = {"control": 70, "treatment": 30}
+    ramp.command(commands.set_split, ramp.flag)
+    ramp.run(600).edit(ramp_plan((50,), extra=f"since: {at(ramp.seconds)}", flag="off"))
+    assert ramp.run(1200, rates=HARM).said()[-1] == ABORT
+
+
+def test_a_served_flag_stays_off_when_its_aborted_arm_is_renamed():
+    ramp = soaking((50,)).run(600, rates=HARM)
+    ramp.edit(ramp_plan((50,)).replace("treatment", "v2"))
+    assert not served_state(ramp.situation).is_on
+
+
+def test_a_hold_about_a_flag_ends_when_the_plan_drops_the_flag():
+    ramp = soaking().run(60)
+    ramp.store(flag_news.unreadable(ramp.situation, "it is gone", is_own=True))
+    ramp.edit(ramp_plan((10, 50, 90), **SOAK, flag="off"))
+    assert ramp.run(60).said() == [("hold", "flag_failed"), ("resume", "flag_failed")]
+
+
+def test_a_dropped_arm_that_is_served_again_is_a_failed_shutdown():
+    split = {"control": 40, "a": 30, "b": 30}
+    ramp = Rehearsal(ramp_plan((50,)).replace("control: 50, treatment: 50", "control: 40, a: 30, b: 30")).run(60)
+    ramp.command(commands.abort, "b")
+    ramp.store(flag_news.seen(ramp.situation, FlagState(True, split)))
+    ramp.command(commands.abort, "b")
+    dropped = [("abort", "manual"), ("advance", "dropped_arm")]
+    assert ramp.said() == [*dropped, ("hold", "failed_shutdown"), dropped[0], ("resume", "failed_shutdown"), dropped[1]]
+
+
+async def test_an_edit_that_is_cut_short_loses_nothing_from_the_last_checkpoint():
+    stored, events = Stored(plan()), visitors(1200, dict.fromkeys(ARMS, 0.3), seed=1)
+    stored.add(events[:1000]).save().add(events[1000:])
+    running = RunningShard(None, stored.checkpointer, stored.shard, 0)
+    adopting = asyncio.create_task(running.adopt(Layout(parse_plan(plan("{orders: {}}")))))
+    await asyncio.sleep(0)
+    assert adopting.cancel()
+    stored.checkpointer = running.checkpointer
+    assert (await stored.save().restart(plan())).fold.tally.units.sum() == 1200

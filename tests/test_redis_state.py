@@ -38,6 +38,7 @@ HOLD, RESUME, ABORT = map(decision, ["hold", "resume", "abort"])
 async def site(redis_url):
     async with Redis.from_url(redis_url) as redis:
         site = Installation(redis, kafka="", name=f"rampguard-test-{uuid.uuid4().hex[:8]}", id="id", shards=2)
+        await redis.set(site.key("installation"), b'{"format": 1, "id": "id", "shards": 2}')
         yield site
         await roll_back(site, {})
 
@@ -286,3 +287,24 @@ def test_the_watchdog_calls_data_stale_after_its_limit(looks, stale_at):
         given = Freshness(state, "why", comparable=False)
         expected = replace(given, state="stale") if seconds in stale_at else given
         assert watchdog.check(given, events, seconds * SECOND) == expected, seconds
+
+
+async def test_a_decision_that_redis_lost_outlasts_one_made_in_its_place(site):
+    (first, _), (second, _) = leader(site), leader(site)
+    saved = await backup(site)
+    await first.append([ABORT])
+    await roll_back(site, saved)
+    await second.append([HOLD])
+    with pytest.raises(ServiceError, match="Start again"):
+        await first.refresh()
+    await second.refresh()
+    assert second.stored == [HOLD, ABORT]
+
+
+async def test_nothing_is_owed_again_once_redis_has_lost_everything(site):
+    log, _ = leader(site)
+    await log.append([ABORT])
+    await roll_back(site, {})
+    with pytest.raises(ServiceError, match="Redis has lost"):
+        await log.refresh()
+    assert await backup(site) == {}

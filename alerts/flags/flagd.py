@@ -32,9 +32,16 @@ class ServedSwitch:
 
 
 def served_state(at: Situation) -> FlagState:
-    split = remaining_split(at, at.period.split) if at.standing.aborts else at.period.split
-    has_begun = at.period.start <= at.now or at.period.is_change
-    return FlagState(bool(split) and has_begun, {arm: share for arm, share in (split or {}).items() if share})
+    standing = at.standing
+    split = remaining_split(at, at.period.split) if standing.aborts else at.period.split
+    watched_until = (
+        next(d.time for d in reversed(standing.decisions) if d.cause == "retired") if standing.is_retired else at.now
+    )
+    has_begun = at.period.start <= watched_until or at.period.is_change
+    return FlagState(
+        bool(split) and has_begun and not standing.is_flag_off,
+        {arm: share for arm, share in (split or {}).items() if share},
+    )
 
 
 def flagd_definition(flags: Mapping[str, tuple[Experiment, FlagState]]) -> dict[str, Any]:
