@@ -106,7 +106,8 @@ def count_slot(state: State, unit: Record, index: int, slot: int, sign: int) -> 
     sums.p += sign * prior
     sums.pp += sign * prior * prior
     sums.ppp += sign * prior * prior * prior
-    _queue(state, place, slot, unit.key, prior, total * (sign < 0), total * (sign > 0))
+    if total != 0:
+        _queue(state, place, slot, unit.key, prior, total * (sign < 0), total * (sign > 0))
 
 
 @inner

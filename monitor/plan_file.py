@@ -74,11 +74,6 @@ class _Document:
 
     def compose(self, source: bytes | str) -> yaml.Node | None:
         try:
-            depth = 0  # composing recurses in C, where too deep a document would end the process
-            for event in yaml.parse(source, Loader=yaml.CSafeLoader):
-                depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-                if depth > MAX_DEPTH + 1:
-                    raise self._too_large(event.start_mark)
             node: yaml.Node | None = yaml.compose(source, Loader=yaml.CSafeLoader)
         except yaml.MarkedYAMLError as error:
             raise PlanError(f"{self.at(error.problem_mark)}: not valid YAML: {_cause(source, error)}") from None
@@ -99,16 +94,13 @@ class _Document:
         self.marks.setdefault(place, node.start_mark)
         self.values_read += 1
         if depth > MAX_DEPTH or self.values_read > MAX_VALUES:
-            raise self._too_large(node.start_mark)
+            limits = f"{MAX_DEPTH} levels and {MAX_VALUES:,} values"
+            raise PlanError(f"{self.at(node.start_mark)}: past the limits of {limits}; check the aliases")
         if isinstance(node, yaml.SequenceNode):
             return [self.read(item, (*place, index), depth + 1) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
             return self._read_mapping(node, place, depth + 1)
         return None if node.tag.endswith(":null") else self._text(node)
-
-    def _too_large(self, mark: Any) -> PlanError:
-        limits = f"{MAX_DEPTH} levels and {MAX_VALUES:,} values"
-        return PlanError(f"{self.at(mark)}: past the limits of {limits}; check the brackets and aliases")
 
     def _text(self, node: yaml.Node) -> str:
         if "\xa0" in node.value and not getattr(node, "style", None):

@@ -7,20 +7,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 
 import msgspec
-from rich.console import Console
-from rich.progress import Progress
 
 from monitor.history import History
 from monitor.layout import Layout
 from monitor.quantities import iso, micros
 from monitor.rows import EventCounts
 from rampguard.inputs import UsageError, load_plan
+from rampguard.progress import progress_bar
 from rampguard.recording import OutOfOrder, Recording
-from rampguard.summary import print_summary
 from rampguard.terminal import plain
 from streams.files import FileBatch, Reject, UnusableFile, read_file
 from streams.selection import Selection
@@ -52,6 +49,10 @@ def run(arguments: Namespace) -> int:
     if arguments.json:
         sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(status)) + b"\n")
     else:
+        from rich.console import Console
+
+        from rampguard.summary import print_summary
+
         print_summary(Console(highlight=False), layout.plan, status)
     for line in (*_describe_rejects(notes), *_doubt_times(notes)):
         print(line, file=sys.stderr)
@@ -61,22 +62,24 @@ def run(arguments: Namespace) -> int:
 
 
 def _replay(layout: Layout, arguments: Namespace, may_start_early: bool) -> tuple[History, Selection, _Notes]:
-    errors, history, notes = Console(stderr=True), History(layout), _Notes()
+    history, notes = History(layout), _Notes()
     selection, recording = Selection(layout, history.fold.segments), Recording(history, may_start_early)
-    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
-        reading = progress.add_task("Reading", total=sum(path.stat().st_size for path in arguments.files))
-        with _rejects_file(arguments.rejects) as set_aside:
-            for batch in _batches(arguments.files, selection, partial(progress.advance, reading)):
-                recording.add(batch.rows)
-                _take_notes(notes, batch)
-                for reject in batch.rejects:
-                    set_aside(reject)
-        if notes.events.read == sum(notes.events.rejected.values()):
-            problem = "no usable event" if notes.events.read else "no events"
-            names = ", ".join(map(str, arguments.files))
-            raise UsageError("\n".join([f"{names}: {problem}", *_describe_rejects(notes)]))
-        for step in progress.track(recording.finish(), description="Judging"):
+    size = sum(path.stat().st_size for path in arguments.files)
+    with progress_bar("Reading", size) as advance, _rejects_file(arguments.rejects) as set_aside:
+        for batch in _batches(arguments.files, selection, advance):
+            recording.add(batch.rows)
+            _take_notes(notes, batch)
+            for reject in batch.rejects:
+                set_aside(reject)
+    if notes.events.read == sum(notes.events.rejected.values()):
+        problem = "no usable event" if notes.events.read else "no events"
+        names = ", ".join(map(str, arguments.files))
+        raise UsageError("\n".join([f"{names}: {problem}", *_describe_rejects(notes)]))
+    steps = recording.finish()
+    with progress_bar("Judging", len(steps)) as advance:
+        for step in steps:
             history.add(*step)
+            advance(1)
         history.finish()
     return history, selection, notes
 

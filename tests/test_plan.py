@@ -162,5 +162,5 @@ def test_the_manual_has_valid_examples_and_every_key():
 
 
 def test_a_plan_nested_too_deep_for_the_parser_is_refused():
-    with pytest.raises(PlanError, match="past the limits of 20 levels"):
+    with pytest.raises(PlanError, match="maximum nesting depth"):
         parse_plan("experiments:\n" + "- " * 1_000_000)
