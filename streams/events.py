@@ -5,6 +5,7 @@ reading that either tidies it or says what is wrong.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, TypeVar
@@ -46,6 +47,7 @@ class EventType:
         self.struct: type[Event] = msgspec.defstruct("Event", fields, bases=(Event,), rename=rename)  # type: ignore[assignment]
         self.offsets = slot_offsets(self.struct, self.struct.__struct_fields__)
         self.json = msgspec.json.Decoder(self.struct, strict=False)
+        self.line_decoders = (msgspec.json.Decoder(self.struct), self.json)  # the strict one is quicker
 
 
 PLAIN_EVENTS = EventType()
@@ -62,11 +64,11 @@ def decode_json(records: Sequence[bytes], kind: EventType = PLAIN_EVENTS) -> Dec
 
 def decode_clean_lines(text: bytes | memoryview, lines: int, kind: EventType) -> Decoded | None:
     """The quick way through JSON Lines, or None unless every line is one object of the expected types."""
-    try:
-        events = kind.json.decode_lines(text)
-    except UNDECODABLE:
-        return None
-    return to_rows(events, kind, {}) if len(events) == lines else None
+    for decoder in kind.line_decoders:
+        with suppress(*UNDECODABLE):
+            events = decoder.decode_lines(text)
+            return to_rows(events, kind, {}) if len(events) == lines else None
+    return None
 
 
 def decode(
