@@ -67,7 +67,9 @@ def units_at_proof(rng: Generator, layout: Layout, rows: Array, positions: Array
     ends = np.geomspace(50, len(rows), int(np.log(len(rows) / 50) / 0.03)).astype(np.int64)
     ends = np.unique(np.searchsorted(np.ascontiguousarray(rows["ts"]), rows["ts"][ends - 1], "right"))
     for _ in _feed(rng, history, iter(np.split(rows, ends)), positions):
-        [gate] = assess_gates(layout, history.fold.tally, history.judge.standings, history.now, Freshness()).values()
+        [gate] = assess_gates(
+            layout, history.fold.tally, history.judge.standings, history.now, Freshness(), layout.names
+        ).values()
         if gate and gate["proven"]:
             return float(history.fold.tally.units[1])
     return np.inf

@@ -96,7 +96,9 @@ def _stage_change(standing: Standing, evidence: Evidence) -> Iterator[_Verdict]:
 def _holds_and_warnings(experiment: Experiment, standing: Standing, evidence: Evidence, now: int) -> Iterator[_Verdict]:
     signs: dict[tuple[str, Concern], list[symptoms.Symptom]] = defaultdict(list)
     for each in symptoms.symptoms(experiment, evidence):
-        signs[each.action, concern_of(each.cause, each.variant, each.metric)].append(each)
+        # An arm that has just been dropped is in the stage until the next period starts.
+        if not (each.metric and each.variant and standing.is_off(each.variant)):
+            signs[each.action, concern_of(each.cause, each.variant, each.metric)].append(each)
     stage = evidence.period.number
     # The flag may already have the next split.
     excused = ("srm", "contamination") if standing.request else ("contamination",) * (now >= evidence.bars.closing)

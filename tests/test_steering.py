@@ -227,3 +227,10 @@ def test_only_the_harmful_arm_goes_and_the_other_ramps_on():
     assert (ramp.status["state"], ramp.status["ramp"]["aborted_variants"]) == ("running", ["b"])
     assert ramp.flag == ramp.status["split"] == {"control": 60, "a": 40}
     assert (ramp.run(2 * HOUR, visits=300, rates={"a": 0.2}).said()[-1], ramp.flag) == (ABORT, {})
+
+
+def test_a_dropped_arm_holds_nothing_in_the_moment_before_the_next_period():
+    text = ramp_plan((50,)).replace("control: 50, treatment: 50", "control: 40, a: 30, b: 30")
+    ramp = Rehearsal(text).run(HOUR, rates={"b": 0.1}, until=Rehearsal.said)
+    ramp.think()
+    assert ramp.said() == [ABORT, ("advance", "dropped_arm")]
