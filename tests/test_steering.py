@@ -231,6 +231,6 @@ def test_only_the_harmful_arm_goes_and_the_other_ramps_on():
 
 def test_a_dropped_arm_holds_nothing_in_the_moment_before_the_next_period():
     text = ramp_plan((50,)).replace("control: 50, treatment: 50", "control: 40, a: 30, b: 30")
-    ramp = Rehearsal(text).run(HOUR, rates={"b": 0.1}, until=Rehearsal.said)
+    ramp = Rehearsal(text).run(HOUR, visits=1000, rates={"b": 0.1}, until=Rehearsal.said)
     ramp.think()
     assert ramp.said() == [ABORT, ("advance", "dropped_arm")]
