@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-flags lint services services-stop bench bench-latency bench-look calibrate lock
+.PHONY: demo test test-flags lint services services-stop bench bench-latency bench-look bench-changes calibrate lock
 
 demo: $(READY)
 	@$(BIN)/rampguard demo
@@ -32,6 +32,9 @@ bench-latency: $(READY)
 
 bench-look: $(READY)
 	$(BIN)/python -m benchmarks.look
+
+bench-changes: $(READY)
+	$(BIN)/python -m benchmarks.changes
 
 calibrate: $(READY)
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m calibration.run $(ARGS)

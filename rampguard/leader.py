@@ -28,8 +28,10 @@ from streams.inquiry import Inquiry
 from streams.installation import Installation
 from streams.runtime import keep_running
 
-POLL_INTERVAL = 0.05  # seconds, like the next
+POLL_INTERVAL = 0.05  # seconds, like the next two
 CHORE_INTERVAL = 1.0
+# Each new stage keeps all verdicts back for a moment, and some verdicts need seconds without such a break.
+STEP_INTERVAL, STEPS_AT_ONCE = 5.0, 5
 
 
 class Leader:
@@ -39,12 +41,11 @@ class Leader:
         self.outbox = Outbox({}, self._decisions.mark_delivered)
         self._lease, self._flags, self._lingering = Lease(site), FlagKeeper(controls, session), Lingering()
         self._plan: Plan | None = None  # the one that the outbox's destinations are of
-        self._judge, self._inquiry = (
-            Judge(self._board.layout, self._decisions.standings),
-            Inquiry(site, self._board.layout),
-        )
+        self._judge = Judge(self._board.layout, self._decisions.standings)
+        self._inquiry = Inquiry(site, self._board.layout)
         self._past_units: deque[tuple[float, Array]] = deque()
         self._archiving: asyncio.Task[None] | None = None
+        self._next_steps_at = 0.0
         self._acted_on = 0  # the log's length
 
     async def run(self) -> None:
@@ -142,7 +143,12 @@ class Leader:
             decisions += steer(at)
             if at.standing.off_since and at.experiment.mode == "act":
                 decisions += self._lingering.check(at, layout.stages_of[at.name], board.tally)
-        return decisions
+        steps = [each for each in decisions if each.action == "request"]
+        others = [each for each in decisions if each.action != "request"]
+        if not steps or time.monotonic() < self._next_steps_at:
+            return others
+        self._next_steps_at = time.monotonic() + STEP_INTERVAL
+        return others + sorted(steps, key=lambda step: judge.standings[step.experiment].advanced_at)[:STEPS_AT_ONCE]
 
     async def _act(self) -> None:
         """Flags first, and they wait for nothing."""

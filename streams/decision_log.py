@@ -46,7 +46,7 @@ class DecisionLog:
         self._keys = [site.key("decisions"), site.key("outbox")]
         self._append = site.redis.register_script(_APPEND)
         self.stored: list[Decision] = []
-        self._refreshing = asyncio.Lock()
+        self._refreshing, self._proposing = asyncio.Lock(), asyncio.Lock()
 
     async def refresh(self) -> None:
         async with self._refreshing:
@@ -78,8 +78,9 @@ class DecisionLog:
 
     async def propose(self, decide: Callable[[], list[Decision]]) -> list[Decision]:
         """Store what `decide` makes of the log, asking again for as long as others get in first."""
-        while (decisions := decide()) and not await self.append(decisions):
-            pass
+        async with self._proposing:  # or this worker's own tasks would keep getting in each other's way
+            while (decisions := decide()) and not await self.append(decisions):
+                pass
         return decisions
 
     async def _store(self, length: int, decisions: list[Decision]) -> bool:
