@@ -1,4 +1,7 @@
-"""`make bench-latency`: from Kafka's acknowledgement of the deciding events to the abort's arrival."""
+"""`make bench-latency`: from Kafka's acknowledgement of the deciding events to the shutdown's arrival.
+
+Meanwhile one receiver of the aborts hangs, and another answers 429.
+"""
 
 import argparse
 import json
@@ -6,7 +9,9 @@ import multiprocessing
 import random
 import tempfile
 import time
+import timeit
 from contextlib import closing
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -16,6 +21,7 @@ from confluent_kafka import Producer
 
 from benchmarks.workload import Workload
 from devtools.deployment import Deployment, eventually
+from devtools.flag_hook import FlagHook, HookedFlag
 from devtools.receiver import SECRET, Receiver
 from devtools.servers import start_kafka, start_redis, temporary
 
@@ -41,7 +47,7 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=200)
     options = parser.parse_args()
     workload, rng = Workload(), random.Random(1)
-    body = "{guardrails: {errors: {}}, ramp: [{split: {control: 50, treatment: 50}}]}"
+    body = "{flag: {}, guardrails: {errors: {}}, ramp: [{split: {control: 50, treatment: 50}}]}"
     plan = workload.plan() + "".join(f"  trial-{trial}: {body}\n" for trial in range(options.trials))
     seconds = 0.35 * options.trials
     records = list(islice(workload.records(), int(options.load * seconds)))
@@ -50,11 +56,19 @@ def main() -> None:
         tempfile.TemporaryDirectory() as folder,
         temporary(start_kafka) as kafka,
         temporary(start_redis) as redis,
-        closing(Receiver()) as receiver,
+        closing(FlagHook()) as flags,
+        closing(Receiver()) as hanging,
+        closing(Receiver()) as limited,
         closing(Deployment(kafka.address, redis.address, Path(folder))) as deployment,
     ):
         topic, deployment.environment = deployment.add_topic("events", 6), {"HOOK_SECRET": SECRET}
-        worker = deployment.serve(plan + receiver.in_plan())
+        hanging.answering.clear()
+        limited.answer = lambda *_: (429, {"retry-after": "30"})
+        flags.flags.default_factory = lambda: HookedFlag(True, {"control": 50, "treatment": 50})
+        plan += f"flag_services: {{main: {flags.in_plan()}}}\nreceivers:\n"
+        for name, each in (("hanging", hanging), ("limited", limited)):
+            plan += f"  {name}: {{kind: webhook, url: '{each.url}', secret_env: HOOK_SECRET, actions: [abort]}}\n"
+        worker = deployment.serve(plan)
         worker.status_after(0)
         load = multiprocessing.Process(target=background, args=(kafka.address, topic, records, options.load, seconds))
         load.start()
@@ -75,14 +89,17 @@ def main() -> None:
         load.join()
 
         def arrivals() -> dict[str, float]:
-            pairs = zip(receiver.decisions(), list(receiver.requests), strict=False)
-            return {each["experiment"]: request[0] for each, request in pairs if each["action"] == "abort"}
+            messages = [(json.loads(body), at) for at, _, body in reversed(flags.requests)]
+            return {each["data"]["experiment"]: at for each, at in messages if each["type"] == "flag.switch_off"}
 
         eventually(lambda: acknowledged.keys() <= arrivals().keys(), explain=worker.log)
         arrived = arrivals()
         delays = 1000 * np.array([arrived[name] - sent for name, sent in acknowledged.items()])
         median, p99, worst = np.percentile(delays, [50, 99, 100])
         print(f"{len(delays)} aborts: median {median:.0f} ms, p99 {p99:.0f} ms, worst {worst:.0f} ms")
+        for path in ("/api/v1/status", "/metrics", "/api/v1/experiments/trial-0"):
+            seconds = min(timeit.repeat(partial(worker.get, path), number=1, repeat=3))
+            print(f"GET {path}: {1000 * seconds:.0f} ms")
 
 
 if __name__ == "__main__":

@@ -78,7 +78,7 @@ def _metrics(plan: Plan) -> Iterator[str]:
         yield f"leaves out units with over {rate[0]:,} metric events in {in_words(rate[1].total_seconds())}"
 
 
-def _rules(plan: Plan, experiment: Experiment) -> Iterator[str]:
+def _rules(plan: Plan, name: str, experiment: Experiment) -> Iterator[str]:
     for metric, guardrail in experiment.guardrails.items():
         direction, past = ("falls", "below") if plan.metrics[metric].better == "higher" else ("rises", "above")
         margin = f" by more than {100 * guardrail.tolerance:g}%" if guardrail.tolerance else ""
@@ -99,6 +99,8 @@ def _rules(plan: Plan, experiment: Experiment) -> Iterator[str]:
             hold = in_words(plan.least_hold(experiment, number, period.is_change).total_seconds())
             proof = "if nothing holds it, without proof" if experiment.gate == "soak" else f"with proof for {proven}"
             yield f"  its gate opens after {hold}, {proof}"
+    if experiment.flag and experiment.moves_flag:
+        yield f"moves the flag {experiment.flag.key_for(name)} in {plan.flag_service_of(name)}"
     if experiment.advance_during:
         yield f"advances only on {experiment.advance_during.in_words()}"
     if experiment.mode == "observe":
@@ -114,7 +116,7 @@ def run(arguments: Namespace) -> int:
     if definitions := list(_metrics(plan)):
         print("\nmetrics", *definitions, sep="\n  ")
     for name, experiment in plan.experiments.items():
-        print(f"\n{name} (alpha {experiment.alpha:g})", *_rules(plan, experiment), sep="\n  ")
+        print(f"\n{name} (alpha {experiment.alpha:g})", *_rules(plan, name, experiment), sep="\n  ")
     if notes := list(caveats(plan)):
         print("", *(f"Note: {note}." for note in notes), sep="\n")
     if arguments.live:
