@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from rampguard.inputs import UsageError
 
@@ -105,6 +106,15 @@ def _share(text: str) -> tuple[str, float]:
     return variant, _number(percent.removesuffix("%"))
 
 
+def _imported(name: str) -> Any:
+    """Importing makes many objects and no garbage, so the collector need not look at them, then or later."""
+    gc.disable()
+    module = import_module(name)
+    gc.freeze()
+    gc.enable()
+    return module
+
+
 def main() -> None:
     arguments = _parser().parse_args()
     # Nothing here multiplies matrices, and idle BLAS threads spin.
@@ -112,7 +122,7 @@ def main() -> None:
     # Batches are short-lived and hold no cycles; the default threshold would scan them again and again.
     gc.set_threshold(200_000, 20, 100)
     try:
-        code = import_module(f"rampguard.{getattr(arguments, 'module', arguments.command)}").run(arguments)
+        code = _imported(f"rampguard.{getattr(arguments, 'module', arguments.command)}").run(arguments)
         sys.stdout.flush()
     except UsageError as error:
         print(error, file=sys.stderr)
