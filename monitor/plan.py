@@ -27,6 +27,11 @@ MAX_SEGMENTS = 4
 Count = Annotated[int, Field(ge=0, le=10**12)]
 
 
+def compared_arms(split: dict[str, float], control: str) -> list[str]:
+    """The treatments that a split can compare with its control."""
+    return [arm for arm, share in split.items() if share and arm != control and split.get(control)]
+
+
 class Guardrail(Section):
     tolerance: Fraction = 0.0
     limit: Share | None = None
@@ -90,16 +95,11 @@ class Experiment(Defaults):
     def moves_flag(self) -> bool:
         return self.flag is not None and self.mode == "act"
 
-    def treatments(self, stage: int) -> list[str]:
-        """The arms that this stage can compare with its control."""
-        split = self.ramp[stage].split
-        return [arm for arm in self.arms[1:] if split.get(arm)] if split.get(self.control) else []
-
     def contradictions(self) -> Iterator[tuple[Place, str]]:
         in_splits = list(dict.fromkeys(arm for stage in self.ramp for arm in stage.split))
         if self.control not in in_splits:
             yield ("control",), f"the control {self.control!r} is in no split; {suggest(self.control, in_splits)}"
-        elif not any(self.treatments(stage) for stage in range(len(self.ramp))):
+        elif not any(compared_arms(stage.split, self.control) for stage in self.ramp):
             yield ("ramp",), "no stage gives traffic to both the control and a treatment, so nothing is compared"
         if self.start_stage >= len(self.ramp):
             yield ("start_stage",), f"stages count from 0, so the last is {len(self.ramp) - 1}"

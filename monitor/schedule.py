@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from monitor.plan import Experiment
+from monitor.plan import Experiment, compared_arms
 from monitor.quantities import ALWAYS, NEVER, SECOND, micros
 
 # A recorded period starts this long after its decision, by when every shard knows of it.
@@ -34,8 +34,7 @@ class Period(NamedTuple):
     unplanned: int = 0  # counts, from 1, the periods that the plan's error rates did not allow for
 
     def treatments(self, control: str) -> list[str]:
-        """The arms that it can compare with the control."""
-        return [arm for arm, share in self.split.items() if share and arm != control and self.split.get(control)]
+        return compared_arms(self.split, control)
 
 
 def without(split: Mapping[str, float], arms: Collection[str], control: str) -> dict[str, float]:

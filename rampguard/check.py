@@ -95,7 +95,7 @@ def _rules(plan: Plan, name: str, experiment: Experiment) -> Iterator[str]:
         else:
             when = f"from {'the first event' if period.start == ALWAYS else iso(period.start)}"
         yield f"stage {number} {when}: {split_in_words(period.split)}"
-        if experiment.treatments(number) and (proven or experiment.gate == "soak"):
+        if period.treatments(experiment.control) and (proven or experiment.gate == "soak"):
             hold = in_words(plan.least_hold(experiment, number, period.is_change).total_seconds())
             proof = "if nothing holds it, without proof" if experiment.gate == "soak" else f"with proof for {proven}"
             yield f"  its gate opens after {hold}, {proof}"
