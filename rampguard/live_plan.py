@@ -29,7 +29,10 @@ class PlanFile:
     @staticmethod
     def read(path: Path) -> "PlanFile":
         """Raises UsageError."""
-        plan = parse_source(source := read_source(path), path)
+        return PlanFile.with_secrets(path, source := read_source(path), parse_source(source, path))
+
+    @staticmethod
+    def with_secrets(path: Path, source: bytes, plan: Plan) -> "PlanFile":
         try:
             secrets = [
                 {name: load_secret(name, each, path.parent) for name, each in holders.items()}
@@ -74,8 +77,8 @@ class LivePlan:
         """The plan with more experiments added. Raises UsageError."""
         return self._combined(self.file, self._definitions() | dict(more or {}))
 
-    def reload(self) -> bool:
-        """Whether the file or a secret has changed. Raises UsageError, and the old plan stays."""
+    def reload(self) -> None:
+        """Take up the file and its secrets, if they have changed. Raises UsageError, and the old plan stays."""
         try:
             file, added = PlanFile.read(self.file.path), self._definitions()
             plan = self._combined(file, added)
@@ -84,10 +87,9 @@ class LivePlan:
             raise
         was_refused, self.problem = self.problem, None
         if file == self.file and not was_refused:
-            return False
+            return
         self.file, self._plan, self._added = file, plan, added
         log.info("the plan has been reloaded")
-        return True
 
     def try_reloading(self) -> None:
         with suppress(UsageError):

@@ -22,7 +22,7 @@ from monitor.standing import Standing
 from rampguard.api import make_api
 from rampguard.check import caveats
 from rampguard.controls import Controls
-from rampguard.inputs import UsageError, load_plan
+from rampguard.inputs import UsageError, parse_source, read_source
 from rampguard.leader import Leader
 from rampguard.live_plan import LivePlan, PlanFile
 from rampguard.settings import Settings
@@ -40,8 +40,8 @@ log = logging.getLogger(__name__)
 
 
 def run(arguments: Namespace) -> int:
-    load_plan(arguments.plan)  # its errors come before those of the settings
-    settings, file = Settings.from_environment(os.environ), PlanFile.read(arguments.plan)
+    plan = parse_source(source := read_source(arguments.plan), arguments.plan)
+    settings, file = Settings.from_environment(os.environ), PlanFile.with_secrets(arguments.plan, source, plan)
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     for package in ("alerts", "rampguard", "streams"):
         logging.getLogger(package).setLevel(logging.INFO)
