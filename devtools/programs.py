@@ -50,12 +50,7 @@ def kafka_classpath() -> str:
         partial = jars.with_suffix(".partial")
         program("java")
         fetch = [program("mvn"), "-q", "-B", "-f", str(POM), "dependency:copy-dependencies"]
-        subprocess.run(
-            [*fetch, f"-DoutputDirectory={partial}"],
-            check=True,
-            stdout=sys.stderr,
-            env=os.environ | {"PATH": _search_path()},
-        )
+        _run_installer([*fetch, f"-DoutputDirectory={partial}"])
         partial.rename(jars)
     return str(jars / "*")
 
@@ -67,14 +62,13 @@ def unleash_script() -> Path:
         partial.mkdir(parents=True, exist_ok=True)
         program("node")
         fetch = [program("npm"), "install", f"--prefix={partial}", "--ignore-scripts", "--no-audit", "--no-fund"]
-        subprocess.run(
-            [*fetch, f"unleash-server@{UNLEASH_VERSION}"],
-            check=True,
-            stdout=sys.stderr,
-            env=os.environ | {"PATH": _search_path()},
-        )
+        _run_installer([*fetch, f"unleash-server@{UNLEASH_VERSION}"])
         partial.rename(folder)
     return folder / "node_modules" / "unleash-server" / "dist" / "server.js"
+
+
+def _run_installer(command: list[str]) -> None:
+    subprocess.run(command, check=True, stdout=sys.stderr, env=os.environ | {"PATH": _search_path()})
 
 
 def _search_path() -> str:
