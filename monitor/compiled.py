@@ -5,7 +5,6 @@ operations per array on every inner call. Their indices must not be negative.
 """
 
 import hashlib
-import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +15,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from monitor.pipelines import KernelCompiler, callee
 
@@ -65,19 +64,6 @@ def inlined(function: Function) -> Function:
 def outlined(function: Function) -> Function:
     """Like `inner`, for what a hot loop calls now and then, and would otherwise crowd its registers."""
     return callee(function, _OPTIONS | {"forceinline": False}, may_inline=False)
-
-
-def aligned_zeros(shape: tuple[int, ...], kind: DTypeLike) -> Array:
-    """Zeros that start on a cache line."""
-    size = math.prod(shape) * np.dtype(kind).itemsize
-    memory = np.zeros(size + CACHE_LINE, np.uint8)
-    start = -memory.ctypes.data % CACHE_LINE
-    return memory[start : start + size].view(kind).reshape(shape)
-
-
-def next_capacity(needed: int, bytes_each: int) -> int:
-    """Generous while that is cheap, since pages that are never written cost nothing and copying does."""
-    return max(2 * needed, min(64 * needed, (1 << 30) // bytes_each))
 
 
 def record_type(integers: str, floats: str = "") -> np.dtype[np.void]:

@@ -133,8 +133,8 @@ def count_enrolment(state: State, unit: Record, index: int, sign: int) -> None:
 
 
 @kernel
-def count_everyone(state: State) -> None:
-    for unit in state.units.table:
+def count_units(state: State, units: Array) -> None:
+    for unit in units:
         for index in range(unit.block, unit.block + unit.enrolments):
             count_enrolment(state, unit, index, 1)
     apply_moves(state.tables, state.tally, state.moves)

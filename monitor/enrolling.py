@@ -1,6 +1,6 @@
 """What an exposure does: enrol a unit, or correct an enrolment that a later exposure made first."""
 
-from monitor.compiled import Record, inlined, inner, kernel, outlined
+from monitor.compiled import Array, Record, inlined, inner, kernel, outlined
 from monitor.counting import count_enrolment, count_slot, count_value, values_row, weighted_total
 from monitor.keys import find, mix
 from monitor.measures import TAIL, WEIGHTED
@@ -205,9 +205,9 @@ def relate_stages(state: State, unit: Record, experiment: int) -> None:
 
 
 @kernel
-def stratify_everyone(state: State) -> None:
+def stratify_units(state: State, units: Array) -> None:
     """For enrolments that are not in the tally yet."""
-    for unit in state.units.table:
+    for unit in units:
         for index in range(unit.block, unit.block + unit.enrolments):
             cell = state.tables.cells[state.units.enrolments[index].cell]
             if state.tables.stages[cell.stage].strata > 1:

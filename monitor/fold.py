@@ -7,7 +7,7 @@ import numpy as np
 
 from monitor import recent, units
 from monitor.compiled import CACHE_LINE, Array, Record, inlined, inner, kernel, prefetch
-from monitor.counting import count_event, count_everyone
+from monitor.counting import count_event, count_units
 from monitor.enrolling import add_to_priors, fold_exposure
 from monitor.feeds import note_delay, note_event, note_exposure
 from monitor.keys import find
@@ -50,12 +50,19 @@ class Fold:
     def tidy(self) -> None:
         """Do what a kernel stopped for and cannot do itself."""
         state = self.state
-        oldest_track = int(self.tally.clock[0]) - self.layout.history_seconds
-        roomy = units.with_room(state.units, self.recent_extent()[0], oldest_track), recent.with_room(state.recent)
+        roomy = units.with_room(state.units, *self._oldest_needed()), recent.with_room(state.recent)
         if roomy[0] is not state.units or roomy[1] is not state.recent:
             self.state = replace(state, units=roomy[0], recent=roomy[1])
         if state.moves.has_spoiled_sums[0]:
             self.recount()
+
+    def shed_idle_units(self) -> None:
+        """Takes time in proportion to all the units."""
+        self.state = replace(self.state, units=units.without_idle(self.state.units, *self._oldest_needed()))
+
+    def _oldest_needed(self) -> tuple[int, int]:
+        """The number of an event, and the second of a track's last event."""
+        return self.recent_extent()[0], int(self.tally.clock[0]) - self.layout.history_seconds
 
     def recount(self) -> None:
         """Rebuild the statistics from the units' totals."""
@@ -63,7 +70,7 @@ class Fold:
         counts = (tally.units, tally.detail_units, tally.contaminated, tally.excluded)
         for each in (*counts, tally.times, tally.sums, tally.pairs, tally.bins, tally.windows):
             each.view(np.uint8).fill(0)
-        count_everyone(self.state)
+        count_units(self.state, self.state.units.table)
         self.state.moves.has_spoiled_sums[0] = False
 
     def recent_extent(self) -> tuple[int, int]:
@@ -83,7 +90,7 @@ class Fold:
     def forget(self, read_until: int) -> None:
         """Drop the events that no exposure can claim once every source has been read this far."""
         while self._arrivals and self._arrivals[0][1] < read_until - micros(self.layout.plan.lateness):
-            self.state.recent.extent["oldest"] = self._arrivals.popleft()[0]
+            recent.forget_before(self.state.recent, self._arrivals.popleft()[0])
 
 
 @kernel
@@ -117,7 +124,7 @@ def fold_rows(state: State, rows: Array, times: Array, position: int) -> int:
         if times[position] >= signals.next_second:
             set_clock(state.tally, min(times[position], signals.clock_limit) // SECOND)
             signals.next_second = (times[position] // SECOND + 1) * SECOND
-        _prefetch_ahead(state.units, subjects, rows, position)
+        _prefetch_ahead(state, rows, position)
         subject = subjects[find(subjects, row.subject)]
         if subject.experiment >= 0:
             note_exposure(state.tally, subject.experiment)
@@ -137,12 +144,14 @@ def _prefetch_rows(array: Array, first: int, count: int) -> None:
 
 
 @inlined
-def _prefetch_ahead(store: units.Units, subjects: Array, rows: Array, position: int) -> None:
+def _prefetch_ahead(state: State, rows: Array, position: int) -> None:
     """Units come in random order, so without this the fold mostly waits for memory."""
     if position + 2 * _LOOKAHEAD >= len(rows):
         return
+    store, subjects, row = state.units, state.tables.subjects, rows[position + 2 * _LOOKAHEAD]
     prefetch(rows, (position + 8 * _LOOKAHEAD) * rows.itemsize)
-    place = rows[position + 2 * _LOOKAHEAD].unit & (len(store.table) - 1)
+    prefetch(state.recent.ids, recent.place_of_id(state.recent, row.tag) * state.recent.ids.itemsize)
+    place = row.unit & (len(store.table) - 1)
     prefetch(store.table, place * store.table.itemsize)
     prefetch(store.table, place * store.table.itemsize + CACHE_LINE)
     row = rows[position + _LOOKAHEAD]

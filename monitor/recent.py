@@ -1,6 +1,7 @@
 """The metric events of the last `lateness`: a late exposure claims them, and duplicates are found here.
 
-Events are numbered in arrival order and lie in a ring. Those numbered below `oldest` are forgotten.
+Events are numbered in arrival order and lie in a ring. Those numbered below `oldest` are forgotten, so a chain of
+them ends by itself and nothing has to be deleted.
 """
 
 from dataclasses import dataclass, replace
@@ -8,49 +9,68 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from monitor.bundle import Bundle
-from monitor.compiled import Array, Record, inlined, kernel
+from monitor.compiled import Array, Record, inlined, kernel, record_type
 from monitor.keys import table_size
+from monitor.memory import release, reserved
 from monitor.rows import IS_COPY, ROW
 
-EXTENT = np.dtype([("oldest", "i8"), ("next", "i8"), ("ids", "i8")])
+EXTENT = record_type("oldest next has_ids")
+_SMALLEST = table_size(1000)
+# Copying a ring of more rows than the first would stall the worker, so it then takes address space for the second.
+_LARGEST_COPIED, _VAST = 1 << 19, 1 << 25
+_RELEASED_TOGETHER = 1 << 18  # rows; whole huge pages of every column
 
 
 @dataclass(frozen=True)
 class Recent(Bundle):
     rows: Array
     previous: Array  # the number of the same unit's event before this one
-    ids: Array  # open addressing by tag: an event's number, or -1
+    previous_id: Array  # the number of the event before this one whose tag has the same place in `ids`
+    ids: Array  # by tag: the newest event's number, or -1
     extent: Array  # [1]
 
 
 def empty_recent() -> Recent:
-    size = table_size(1000)
-    return Recent(np.zeros(size, ROW), np.zeros(size, np.int64), np.full(size, -1), np.zeros(1, EXTENT))
+    return Recent(**_empty_ring(_SMALLEST), ids=np.full(_SMALLEST, -1), extent=np.zeros(1, EXTENT))
+
+
+def _empty_ring(size: int) -> dict[str, Array]:
+    return {"rows": reserved(size, ROW), "previous": reserved(size, np.int64), "previous_id": reserved(size, np.int64)}
 
 
 @inlined
 def has_room(recent: Recent) -> bool:
     extent = recent.extent[0]
-    return bool(extent.next - extent.oldest < len(recent.rows) and 2 * extent.ids < len(recent.ids))
+    count = extent.next - extent.oldest
+    return bool(count < len(recent.rows) and count * extent.has_ids < 2 * len(recent.ids))
 
 
 def with_room(recent: Recent) -> Recent:
-    oldest, following, ids = recent.extent[0].item()
-    if following - oldest >= len(recent.rows):
-        size = 2 * len(recent.rows)
-        grown = replace(recent, rows=np.empty(size, ROW), previous=np.empty(size, np.int64))
+    oldest, following, has_ids = recent.extent[0].item()
+    count = following - oldest
+    if count >= len(recent.rows):
+        grown = replace(recent, **_empty_ring(2 * count if count < _LARGEST_COPIED else max(2 * count, _VAST)))
         _copy_events(recent, grown)
         recent = grown
-    if 2 * ids >= len(recent.ids):
-        live = int(np.count_nonzero(recent.ids >= oldest))
-        recent = replace(recent, ids=np.full(table_size(live * 3 // 2 + 500), -1))
+    if has_ids and (count >= 2 * len(recent.ids) or 16 * max(count, _SMALLEST) < len(recent.ids)):
+        recent = replace(recent, ids=np.full(table_size(max(count, _SMALLEST) - 1), -1))
         _index_ids(recent)
     return recent
 
 
-def rows_from(recent: Recent, first: int) -> Array:
-    following = int(recent.extent["next"][0])
-    return recent.rows.take(np.arange(first, following) & (len(recent.rows) - 1))
+def forget_before(recent: Recent, oldest: int) -> None:
+    """A large ring gives back the memory behind `oldest`, unless it has come round to that again."""
+    before, following, _ = recent.extent[0].item()
+    recent.extent["oldest"], size, step = oldest, len(recent.rows), _RELEASED_TOGETHER
+    if size > _LARGEST_COPIED:
+        for first in range(before - before % step, oldest - step + 1, step):
+            if first + size >= following:
+                for column in (recent.rows, recent.previous, recent.previous_id):
+                    release(column, first % size, step)
+
+
+def rows_between(recent: Recent, first: int, end: int) -> Array:
+    return recent.rows.take(np.arange(first, end) & (len(recent.rows) - 1))
 
 
 @kernel
@@ -58,38 +78,48 @@ def _copy_events(recent: Recent, grown: Recent) -> None:
     for number in range(recent.extent[0].oldest, recent.extent[0].next):
         old, new = number & (len(recent.rows) - 1), number & (len(grown.rows) - 1)
         grown.rows[new], grown.previous[new] = recent.rows[old], recent.previous[old]
+        if recent.extent[0].has_ids:
+            grown.previous_id[new] = recent.previous_id[old]
 
 
 @inlined
-def _is_new_id(recent: Recent, tag: int, number: int) -> bool:
-    mask, extent = len(recent.ids) - 1, recent.extent[0]
-    slot = (tag >> 1) & mask
-    while recent.ids[slot] >= 0:
-        other = recent.ids[slot]
-        if other >= extent.oldest and recent.rows[other & (len(recent.rows) - 1)].tag == tag:
-            return False
-        slot = (slot + 1) & mask
-    recent.ids[slot] = number
-    extent.ids += 1
-    return True
+def place_of_id(recent: Recent, tag: int) -> int:
+    return (tag >> 1) & (len(recent.ids) - 1)
+
+
+@inlined
+def _has_id(recent: Recent, tag: int) -> bool:
+    number = recent.ids[place_of_id(recent, tag)]
+    while number >= recent.extent[0].oldest:
+        if recent.rows[number & (len(recent.rows) - 1)].tag == tag:
+            return True
+        number = recent.previous_id[number & (len(recent.rows) - 1)]
+    return False
+
+
+@inlined
+def _add_id(recent: Recent, tag: int, number: int) -> None:
+    place = place_of_id(recent, tag)
+    recent.previous_id[number & (len(recent.rows) - 1)], recent.ids[place] = recent.ids[place], number
 
 
 @kernel
 def _index_ids(recent: Recent) -> None:
-    extent = recent.extent[0]
-    extent.ids = 0
-    for number in range(extent.oldest, extent.next):
+    for number in range(recent.extent[0].oldest, recent.extent[0].next):
         tag = recent.rows[number & (len(recent.rows) - 1)].tag
         if tag & ~IS_COPY:
-            _is_new_id(recent, tag, number)
+            _add_id(recent, tag, number)
 
 
 @inlined
 def remember(recent: Recent, unit: Record, row: Record) -> bool:
     """Keep a unit's event, unless it repeats one that is kept already."""
     number = recent.extent[0].next
-    if row.tag & ~IS_COPY and not _is_new_id(recent, row.tag, number):
-        return False
+    if row.tag & ~IS_COPY:
+        if _has_id(recent, row.tag):
+            return False
+        _add_id(recent, row.tag, number)
+        recent.extent[0].has_ids = 1
     position = number & (len(recent.rows) - 1)
     recent.rows[position] = row
     recent.previous[position] = unit.newest_event

@@ -1,6 +1,6 @@
 """Fill a new fold from snapshots, also under an edited plan."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 
 import msgspec
@@ -8,8 +8,8 @@ import numpy as np
 
 from monitor import recent, units
 from monitor.compiled import Array, kernel
-from monitor.counting import weighted_total
-from monitor.enrolling import find_enrolment, stratify_everyone
+from monitor.counting import count_units, weighted_total
+from monitor.enrolling import find_enrolment, stratify_units
 from monitor.fold import Fold
 from monitor.layout import Layout, StageView
 from monitor.measures import WEIGHTED
@@ -18,6 +18,8 @@ from monitor.snapshot import Counters, Kind, value_places
 from monitor.state import State, needs_tidying
 from monitor.tally import EXPOSURES, FEED, WINDOWS_BEGAN
 from monitor.windows import set_clock
+
+_PLACES_PER_STEP = 1 << 14
 
 
 class Restorer:
@@ -89,10 +91,14 @@ class Restorer:
         kept = targets[which] >= 0
         self.fold.tally.values[targets[which][kept], saved["bucket"][kept]] = saved["count"][kept]
 
-    def finish(self) -> Fold:
-        stratify_everyone(self.fold.state)
-        self.fold.recount()
-        return self.fold
+    def count_in_steps(self) -> Iterator[None]:
+        """The last thing to do. It works out the statistics from the units."""
+        state = self.fold.state
+        for first in range(0, len(state.units.table), _PLACES_PER_STEP):
+            part = state.units.table[first : first + _PLACES_PER_STEP]
+            stratify_units(state, part)
+            count_units(state, part)
+            yield
 
     def _run(self, copy: Callable[..., int], count: int, *arrays: Array) -> None:
         position = 0

@@ -6,9 +6,10 @@ import numpy as np
 
 from monitor import recent, units
 from monitor.bundle import Bundle
-from monitor.compiled import Array, aligned_zeros, inlined, record_type
+from monitor.compiled import Array, inlined, record_type
 from monitor.lanes import LANES
 from monitor.layout import Layout
+from monitor.memory import aligned_zeros
 from monitor.moves import Moves, empty_moves
 from monitor.quantiles import CUT
 from monitor.tables import Tables

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from monitor.bundle import Bundle
-from monitor.compiled import Array, Record, aligned_zeros, inlined, inner, kernel, record_type
+from monitor.compiled import Array, Record, inlined, inner, kernel, record_type
 from monitor.lanes import LANES
 from monitor.layout import Layout
+from monitor.memory import aligned_zeros
 from monitor.quantiles import VALUE_BUCKETS
 from monitor.quantities import SECOND
 

@@ -9,19 +9,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from monitor.bundle import Bundle
-from monitor.compiled import (
-    CACHE_LINE,
-    Array,
-    Record,
-    aligned_zeros,
-    inlined,
-    inner,
-    kernel,
-    next_capacity,
-    record_type,
-)
+from monitor.compiled import CACHE_LINE, Array, Record, inlined, inner, kernel, record_type
 from monitor.keys import find, table_size
 from monitor.lanes import LANES
+from monitor.memory import aligned_zeros, next_capacity
 from monitor.quantities import ALWAYS
 
 UNIT = np.dtype(
@@ -49,7 +40,8 @@ _BLOCK_SIZES = 32
 @dataclass(frozen=True)
 class Units(Bundle):
     table: Array
-    changed: Array  # [slot of the table]: since the last checkpoint
+    changed: Array  # [slot of the table]: since the last snapshot began
+    unsaved: Array  # [slot of the table]: the snapshot that is being taken still needs it
     enrolments: Array
     totals: Array  # [enrolment, slot], before any ceiling
     priors: Array  # [enrolment, slot]
@@ -62,8 +54,7 @@ class Units(Bundle):
 def empty_units(width: int, tracks_per_unit: int) -> Units:
     size = table_size(1000)
     return Units(
-        table=np.zeros(size, UNIT),
-        changed=np.zeros(size, bool),
+        **_empty_table(size),
         enrolments=np.zeros(size, ENROLMENT),
         totals=np.zeros((size, width)),
         priors=np.zeros((size, width), np.float32),
@@ -71,6 +62,10 @@ def empty_units(width: int, tracks_per_unit: int) -> Units:
         usage=np.array([(0, 0, 1, 0, tracks_per_unit)], USAGE),
         **_empty_tracks(size + tracks_per_unit),
     )
+
+
+def _empty_table(size: int) -> dict[str, Array]:
+    return {"table": np.zeros(size, UNIT), "changed": np.zeros(size, bool), "unsaved": np.zeros(size, bool)}
 
 
 def _empty_tracks(count: int) -> dict[str, Array]:
@@ -88,18 +83,24 @@ def has_room(units: Units) -> bool:
     )
 
 
+def without_idle(units: Units, oldest_event: int, oldest_track: int) -> Units:
+    """Forget the units with no enrolment, recent event or live track, if they are many or the table is full."""
+    count, keep = int(units.usage["units"][0]), np.zeros(len(units.table), bool)
+    kept = _mark_live(units, oldest_event, oldest_track, keep)
+    if 2 * count < len(units.table) and 4 * kept >= 3 * count:
+        return units
+    fresh = replace(units, **_empty_table(table_size(kept * 3 // 2 + 500)))
+    if kept < count:
+        fresh = replace(fresh, **_empty_tracks(len(units.tracks)))
+    _rehash(units, keep, fresh, kept < count)
+    return fresh
+
+
 def with_room(units: Units, oldest_event: int, oldest_track: int) -> Units:
-    """Grow whatever `has_room` finds full. Units with no enrolment, recent event or live track are forgotten."""
-    count, used, largest_block, tracks, tracks_per_unit = units.usage[0].item()
-    if 2 * count >= len(units.table):
-        keep = np.zeros(len(units.table), bool)
-        kept = _mark_live(units, oldest_event, oldest_track, keep)
-        size = table_size(kept * 3 // 2 + 500)
-        grown = replace(units, table=np.zeros(size, UNIT), changed=np.zeros(size, bool))
-        if kept < count:
-            grown = replace(grown, **_empty_tracks(len(units.tracks)))
-        _rehash(units, keep, grown, kept < count)
-        units, tracks = grown, int(units.usage["tracks"][0])
+    """Grow whatever `has_room` finds full."""
+    if 2 * units.usage["units"][0] >= len(units.table):
+        units = without_idle(units, oldest_event, oldest_track)
+    _, used, largest_block, tracks, tracks_per_unit = units.usage[0].item()
     if used + 2 * largest_block > len(units.enrolments):
         size = next_capacity(used + largest_block, ENROLMENT.itemsize + 12 * units.totals.shape[1])
         columns = {name: _grown(getattr(units, name), used, size) for name in ("enrolments", "totals", "priors")}
@@ -140,7 +141,8 @@ def _rehash(units: Units, keep: Array, grown: Units, moves_tracks: bool) -> None
     for old in range(len(units.table)):
         if keep[old]:
             new, first_track = find(grown.table, units.table[old].key), units.table[old].first_track
-            grown.table[new], grown.changed[new] = units.table[old], units.changed[old]
+            grown.table[new] = units.table[old]
+            grown.changed[new], grown.unsaved[new] = units.changed[old], units.unsaved[old]
             usage.units += 1
             if moves_tracks and first_track >= 0:
                 grown.table[new].first_track = usage.tracks

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from monitor.compiled import Array, next_capacity
+from monitor.compiled import Array
 from monitor.history import ROWS_TO_CHECK_CLOCKS, History, in_steps, in_time_order, trusted_end
+from monitor.memory import next_capacity
 from monitor.rows import ROW
 
 _ROWS_PER_STEP = 65_536

@@ -1,6 +1,5 @@
 """Compile or load every kernel before joining the consumer group, which drops a worker that stalls."""
 
-from monitor import recent
 from monitor.evidence import Freshness
 from monitor.fold import Fold
 from monitor.judge import Judge
@@ -10,7 +9,7 @@ from monitor.quantities import SECOND
 from monitor.restoring import Restorer
 from monitor.retiming import retime
 from monitor.rows import EventCounts
-from monitor.snapshot import take_counters, take_units
+from monitor.snapshot import Snapshot, count_records
 from monitor.status import build_status
 from streams.events import decode_json
 from streams.records import Batch, unpack
@@ -31,15 +30,17 @@ def warm_up() -> None:
     unpack([Batch(0, 0, 0, 0, b"")], 0)
     layout = Layout(parse_plan(_PLAN))
     # Enough units to make the tables grow.
-    decoded = decode_json([event % unit for unit in range(3000) for event in _EVENTS])
+    decoded = decode_json([event % unit for unit in range(5000) for event in _EVENTS])
     fold = Fold(layout)
     fold.add(Selection(layout, fold.segments).select(decoded).rows, arrived=SECOND)
     retime(fold, Layout(parse_plan(_PLAN.replace("guardrails", "settle: 1s, guardrails"))))
-    restorer, (enrolments, units) = Restorer(layout, take_counters(fold)), take_units(fold, everyone=True)
-    restorer.add("enrolments", enrolments)
-    restorer.add("units", units)
-    restorer.add("recent", [recent.rows_from(fold.state.recent, 0)])
-    tally, judge = restorer.finish().tally, Judge(layout)
+    count_records(fold)
+    snapshot = Snapshot(fold, everyone=True, first_event=0)
+    restorer = Restorer(layout, snapshot.counters)
+    for part in snapshot.parts():
+        restorer.add(*part)
+    list(restorer.count_in_steps())
+    tally, judge = restorer.fold.tally, Judge(layout)
     merge_sums(tally, [pack_sums(tally)])
     merge_details(tally, [pack_details(layout.tables, tally)])
     judge.look(tally, tally.units, SECOND, Freshness())

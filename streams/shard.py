@@ -7,6 +7,7 @@ from monitor.clock import StreamClock
 from monitor.fold import Fold
 from monitor.quantities import NEVER, micros
 from monitor.rows import ROW, EventCounts
+from monitor.snapshot import Snapshot
 from streams.frames import ARRIVAL, OFFSET, SOURCE_INDEX, Frame, Position, source_name
 
 
@@ -38,6 +39,7 @@ class Shard:
         self.fold = fold
         self.sources = sources
         self.clock = StreamClock(micros(fold.layout.plan.lateness), stream_time)
+        self.snapshot: Snapshot | None = None  # one that is being taken
         self.changes = 0  # rises whenever the statistics may have changed
 
     def apply(self, frame: Frame) -> dict[str, Position]:
@@ -63,10 +65,12 @@ class Shard:
             if frame.labels:
                 exposures = np.isin(rows["subject"], self.fold.layout.exposure_subjects)
                 rows["value"][exposures] = self.fold.segments.recode(rows["value"][exposures], frame.labels)
+            if self.snapshot:
+                self.snapshot.preserve(rows["unit"])
             self.fold.add(rows, arrived, arrivals)
             self.changes += 1
             self.clock.observe(rows, arrived)
-        if all(frame.partitions.values()):
+        if all(frame.partitions.values()) and not self.snapshot:
             self.fold.forget(min(self.sources.as_of.get(name, 0) for name in self.sources.names()))
         return holes
 

@@ -4,7 +4,8 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator, Set
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
 
 import msgspec
 from aiokafka.errors import OffsetOutOfRangeError
@@ -22,7 +23,7 @@ from streams.records import unpack
 from streams.reports import pack_details, pack_sums
 from streams.runtime import OUTAGES, ServiceError
 from streams.shard import Shard, Sources
-from streams.shard_store import ShardLost, ShardStore
+from streams.shard_store import CHUNKS_PER_REQUEST, ShardLost, ShardStore
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +55,18 @@ class RunningShard:
             self.checkpointer, self.checkpoint_due = Checkpointer(), 0.0
             self.shard = await carried_over(shard, layout)
         self.shard.changes, self._details_due, self.has_news = shard.changes + 1, 0.0, True
+
+    async def checkpoint(self, changing: asyncio.Lock) -> None:
+        """Frames are folded while the chunks are stored. After a failure, the next checkpoint is a whole one."""
+        with ExitStack() as stack:
+            async with changing:
+                checkpointer = self.checkpointer
+                manifest, chunks = stack.enter_context(checkpointer.take(self.shard, self.next_frame or 0))
+            while some := list(islice(chunks, CHUNKS_PER_REQUEST)):
+                await self.store.add_chunks(some)
+                if self.checkpointer is not checkpointer:
+                    return await self.store.discard_uncommitted()  # an edit is copying the units
+            await self.store.commit(msgspec.json.encode(manifest), (each.name for each in manifest.chunks))
 
     async def publish(self, question: Question | None) -> None:
         shard, progress = self.shard, self.shard.progress()
@@ -90,7 +103,7 @@ class ShardHost:
     ) -> None:
         self._site, self._owned = site, owned
         self._layout, self._refresh_layout = present_layout, refresh_layout
-        self._changing = asyncio.Lock()  # held to fold, to adopt a layout, or to take a checkpoint
+        self._changing = asyncio.Lock()  # held to fold, to adopt a layout, or to begin a checkpoint
         self._checkpoint_interval = checkpoint_interval
         self._positions = Positions(site)
         self._running: dict[int, RunningShard] = {}
@@ -151,10 +164,12 @@ class ShardHost:
             for number, running in self._still_owned():
                 if running.next_frame is not None and running.checkpoint_due <= due_by:
                     running.checkpoint_due = time.monotonic() + self._checkpoint_interval
-                    async with self._changing:
-                        taken = running.checkpointer.take(running.shard, running.next_frame)
-                    with self._dropping_on_failure(number, running):
-                        await running.store.commit(*taken)
+                    try:
+                        await running.checkpoint(self._changing)
+                    except (ShardLost, *OUTAGES) as error:
+                        log.warning("shard %d could not store its checkpoint: %r", number, error)
+                        with suppress(*OUTAGES):
+                            await running.store.discard_uncommitted()
 
     def _still_owned(self) -> list[tuple[int, RunningShard]]:
         self._running = {number: each for number, each in self._running.items() if number in self._owned}
@@ -177,7 +192,7 @@ class ShardHost:
         manifest, published_events = await store.claim()
         await self._refresh_layout()  # the checkpoint may have stages that this worker has not heard of
         if manifest:
-            shard, next_frame = await checkpointer.restore(self._layout(), manifest, store.read_chunk)
+            shard, next_frame = await checkpointer.restore(self._layout(), manifest, store.read_chunks)
         else:
             shard, next_frame = Shard(Fold(self._layout()), Sources()), None
         running = self._running[number] = RunningShard(store, checkpointer, shard, published_events)

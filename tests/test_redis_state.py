@@ -62,18 +62,25 @@ async def claimed(site, number=0):
 
 
 async def commit(store, manifest, kept=(), **new):
-    await store.commit(manifest, [*kept, *new], {name: [np.frombuffer(data, np.uint8)] for name, data in new.items()})
+    await store.add_chunks(new.items())
+    await store.commit(manifest, [*kept, *new])
+
+
+async def chunks(store, names):
+    return [each async for each in store.read_chunks(list(names))]
 
 
 async def test_a_new_owner_gets_the_checkpoint_and_the_published_count(site):
     first, second = ShardStore(site, 0), ShardStore(site, 0)
     assert await first.claim() == (b"", 0)
-    parts = [np.arange(1000), np.linspace(0, 1, 50).reshape(10, 5)]
-    await first.commit(b"manifest", ["a"], {"a": parts})
+    contents = {name: np.arange(1000 * size).tobytes() for size, name in enumerate("abcdefghi")}
+    await commit(first, b"manifest", **contents)
+    await first.add_chunks([("stray", b"of a checkpoint that was cut short")])
     await first.publish({"events": 7})
     await first.publish({"events": 9})
     assert await second.claim() == (b"manifest", 9)
-    assert await second.read_chunk("a") == b"".join(part.tobytes() for part in parts)
+    assert await chunks(second, contents) == list(contents.values())
+    assert await site.redis.hlen(site.key("shard", 0, "chunks")) == len(contents)
     assert await ShardStore(site, 1).claim() == (b"", 0)
 
 
@@ -88,7 +95,7 @@ async def test_a_former_owner_can_neither_publish_nor_checkpoint(site):
         await commit(former, b"former's", b=b"stray")
 
     await neighbour.publish({"events": 1})
-    assert await owner.read_chunk("a") == b"kept"
+    assert await chunks(owner, "a") == [b"kept"]
     assert await ShardStore(site, 0).claim() == (b"owner's", 5)
 
 
@@ -96,9 +103,9 @@ async def test_a_checkpoint_drops_the_chunks_that_it_does_not_name(site):
     store = await claimed(site)
     await commit(store, b"first", a=b"1", b=b"2")
     await commit(store, b"second", kept=["b"], c=b"3")
-    assert [await store.read_chunk(name) for name in "bc"] == [b"2", b"3"]
+    assert await chunks(store, "bc") == [b"2", b"3"]
     with pytest.raises(ShardLost):
-        await store.read_chunk("a")
+        await chunks(store, "a")
 
 
 async def test_nothing_is_built_on_writes_that_redis_lost(site):
@@ -114,7 +121,7 @@ async def test_nothing_is_built_on_writes_that_redis_lost(site):
         await store.publish({"events": 3})
     with pytest.raises(ShardLost):
         await commit(store, b"third", kept=["b"], c=b"3")
-    assert await store.read_chunk("a") == b"1"
+    assert await chunks(store, "a") == [b"1"]
     assert await ShardStore(site, 0).claim() == (b"first", 1)
 
 

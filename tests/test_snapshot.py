@@ -4,6 +4,7 @@ from collections import Counter
 from pathlib import Path
 from zipfile import ZipFile
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -14,10 +15,11 @@ from monitor.judge import Judge
 from monitor.layout import Layout
 from monitor.plan_file import parse_plan
 from monitor.quantities import SECOND
+from monitor.retiming import retime
 from monitor.tally import empty_tally
 from monitor.windows import clear_all_closed
 from streams.checkpoints import Checkpointer
-from streams.frames import decode_frame
+from streams.frames import ARRIVAL, FORMAT, SOURCE_INDEX, Frame, Position, Span, decode_frame, encode_frames
 from streams.reports import merge_details, merge_sums, pack_details, pack_sums
 from streams.shard import Shard, Sources
 from tests.helpers import ARMS, EVEN, T0, at, crowd, exposure, plan, reported, selected
@@ -46,26 +48,39 @@ class Stored:
         for start in range(0, len(events), 200):
             batch = events[start : start + 200]
             arrived = int(max(each["ts"] for each in batch) * SECOND)
-            self.fold.add(selected(self.fold, batch), arrived)
-            self.fold.forget(arrived)
+            rows, offset = selected(self.fold, batch), self.shard.sources.positions.get("t/0", Position()).offset
+            span = Span("t/0", offset, Position(offset + len(rows)), arrived)
+            header = Frame(FORMAT, "", {"t": 1}, [span], self.fold.segments.labels())
+            numbers = np.zeros(len(rows), SOURCE_INDEX), offset + np.arange(len(rows))
+            arrivals = np.full(len(rows), arrived // SECOND, ARRIVAL)
+            self.shard.apply(decode_frame(*encode_frames(header, 1, numbers[0], rows, *numbers, arrivals)))
         return self
 
-    def save(self):
-        self.manifest, names, new = self.checkpointer.take(self.shard, 0)
-        self.chunks |= {name: b"".join(part.tobytes() for part in parts) for name, parts in new.items()}
-        self.chunks = {name: self.chunks[name] for name in names}
+    def save(self, meanwhile=lambda: None):
+        with self.checkpointer.take(self.shard, 0) as (manifest, new):
+            meanwhile()
+            for name, data in new:
+                self.chunks[name] = data
+                meanwhile()
+        self.manifest = msgspec.json.encode(manifest)
+        self.chunks = {each.name: self.chunks[each.name] for each in manifest.chunks}
         return self
 
     async def restart(self, plan_text):
-        async def read_chunk(name):
-            return bytearray(self.chunks[name])
+        async def read_chunks(names):
+            for name in names:
+                yield bytearray(self.chunks[name])
 
         self.checkpointer = Checkpointer()
-        self.shard, _ = await self.checkpointer.restore(Layout(parse_plan(plan_text)), self.manifest, read_chunk)
+        self.shard, _ = await self.checkpointer.restore(Layout(parse_plan(plan_text)), self.manifest, read_chunks)
         return self
 
     def experiment(self, now=T0):
         return reported(self.fold.layout, self.fold.tally, now)["experiments"]["e"]
+
+
+def in_parts(events):
+    return (events[start : start + 1500] for start in range(0, len(events), 1500))
 
 
 def between(start, end, events=EVENTS):
@@ -92,6 +107,52 @@ async def test_restarts_change_no_total_window_or_history():
         np.testing.assert_allclose(*(getattr(tally, name) for tally in tallies), rtol=1e-4, atol=0.1, err_msg=name)
     for name in ("p", "pp", "xp"):
         np.testing.assert_allclose(*(tally.sums[name] for tally in tallies), rtol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("is_whole", [True, False])
+async def test_a_checkpoint_holds_its_own_moment_whatever_is_folded_while_it_is_stored(monkeypatch, is_whole):
+    monkeypatch.setattr("monitor.snapshot.PART_BYTES", 20_000)
+    monkeypatch.setattr("monitor.snapshot._UNITS_PER_STEP", 16)
+    text = shop_plan([name for name in KINDS if not name.startswith("p")]) + RULES
+    busy, still = (Stored(text).add(between(-100, 400)) for _ in range(2))
+    for each in (busy, still):
+        (each if is_whole else each.save()).add(between(400, 800))
+    newcomers = shoppers(3000, seed=6, start=T0 + 800, prefix="v")  # enough for the table to be made anew
+    later = in_parts(sorted(between(800, 1600) + newcomers, key=lambda each: each["ts"]))
+    busy.save(meanwhile=lambda: busy.add(next(later, [])))
+    assert len(busy.fold.state.units.table) > len(still.fold.state.units.table)
+
+    saved, restarted = (busy.manifest, dict(busy.chunks)), Stored(text)
+    restarted.manifest, restarted.chunks = saved
+    await restarted.restart(text)
+    await still.save().restart(text)
+    assert restarted.fold.recent_extent() == still.fold.recent_extent()
+    for name in ("units", "bins", "values", "windows", "pairs"):
+        np.testing.assert_allclose(*(getattr(each.fold.tally, name) for each in (restarted, still)), err_msg=name)
+
+    # What changed meanwhile is in the next one.
+    await busy.add([event for part in later for event in part]).save().restart(text)
+    assert_levels(busy.experiment(), KINDS, enrolled(PEOPLE + newcomers, "e", ARMS))
+
+
+async def test_a_stage_that_starts_while_a_checkpoint_is_stored_loses_no_unit():
+    before, after = (
+        shop_plan(ramp=f"{EVEN}, {{split: {{control: 50, treatment: 50}}, at: {at(T0 + start)}}}")
+        for start in (9000, 700)
+    )
+    stored = Stored(before).add(PEOPLE)
+    stored.save(meanwhile=lambda: retime(stored.fold, Layout(parse_plan(after))))
+    moved = stored.experiment(T0 + 700)["units"]
+    assert 0 < sum(moved.values()) < 1500
+    assert_levels((await stored.restart(before)).experiment(), KINDS, enrolled(PEOPLE, "e", ARMS))
+    assert (await stored.restart(after)).experiment(T0 + 700)["units"] == moved
+
+
+async def test_after_a_checkpoint_that_was_cut_short_the_next_holds_every_unit():
+    stored = Stored(PLAN).add(between(-100, 400)).save().add(between(400, 1600))
+    with pytest.raises(ZeroDivisionError):
+        stored.save(meanwhile=lambda: 1 / 0)
+    assert_levels((await stored.save().restart(PLAN)).experiment(), KINDS, enrolled(PEOPLE, "e", ARMS))
 
 
 @pytest.mark.parametrize(("latency", "is_harm"), [(1, False), (1.5, True)])
