@@ -90,6 +90,7 @@ def _shared_fault(decision: Decision) -> str | None:
     faults = {
         "stale": "stale data",
         "recovered": "Redis lost its data",
+        "lost": "lost records",
         "silent": f"no {decision.details.get('event')} events",
         "degraded": f"worse {decision.metric}",
         "flag_failed": (service := decision.details.get("service")) and f"no answer from the flag service {service}",

@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
 from typing import Protocol
+from weakref import WeakValueDictionary
 
 from monitor.decisions import Decision
 
@@ -35,7 +36,7 @@ class Outbox:
         self._mark_done = mark_done
         self._deliveries: dict[tuple[str, str], asyncio.Task[None]] = {}
         # A resume must not overtake its hold.
-        self._turns: defaultdict[Hashable, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._turns: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 
     async def follow(self, undelivered: Iterable[tuple[str, Decision]]) -> None:
         """Work on exactly these deliveries, given oldest first, and mark those that have finished."""
@@ -59,7 +60,7 @@ class Outbox:
     async def _deliver(self, receiver: str, decision: Decision) -> None:
         subject = decision.concern if decision.action in ("hold", "resume") else decision.id
         pause = FIRST_RETRY
-        async with self._turns[receiver, decision.experiment, subject]:
+        async with self._turns.setdefault((receiver, decision.experiment, subject), asyncio.Lock()):
             while failure := await self._attempt(receiver, decision):
                 await asyncio.sleep(max(pause, min(failure.retry_after, LONGEST_RETRY_AFTER)))
                 pause = min(2 * pause, LONGEST_RETRY)

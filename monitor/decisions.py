@@ -41,6 +41,7 @@ Cause = Literal[
     "flag_failed",
     "failed_shutdown",
     "recovered",
+    "lost",
 ]
 Concern = tuple[Cause, str | None, str | None]  # cause, variant, metric
 AUTOMATIC = "rampguard"  # the author of what no person asked for

@@ -1,4 +1,6 @@
-"""What follows when the log has been brought back from its copy, which may lack the last decisions."""
+"""What follows when data is gone: the log, which its copy may not wholly replace, or records of the topics."""
+
+from collections.abc import Iterable
 
 from monitor.decisions import Decision, concern_of, identity
 from monitor.edits import WHOLE_PLAN
@@ -29,3 +31,16 @@ def awaits_hold(standing: Standing, whole_plan: Standing) -> bool:
 
 def hold_for_recovery(at: Situation) -> list[Decision]:
     return [] if concern_of("recovered") in at.standing.holds else [at.decision("hold", "recovered", _REASON)]
+
+
+def answer_loss(records: int, whole_plan: Standing, experiments: Iterable[Situation], now: int) -> list[Decision]:
+    """Note that `records` have been lost in all, and hold whatever is live."""
+    reason = (
+        f"{records - whole_plan.lost_records:,} records were deleted from Kafka or damaged before they could be "
+        "counted, so the statistics lack them and the arms may not be alike. Run `rampguard resume` to go on without "
+        "them, or `rampguard restart` to begin afresh."
+    )
+    own_id, details = identity(now, "lost", records), {"records": records}
+    mark = Decision(own_id, iso(now), WHOLE_PLAN, 0, "recover", "lost", None, None, {}, reason, details)
+    live = (at for at in experiments if at.is_watched and not at.standing.aborts)
+    return [mark, *(at.decision("hold", "lost", reason) for at in live if concern_of("lost") not in at.standing.holds)]

@@ -18,6 +18,7 @@ class Standing:
         self.digest: str | None = None  # of its settings, as last recorded
         self.guardrails: dict[str, tuple[str, int]] = {}  # each one's digest, and the epoch of its totals
         self.recovered_at = ALWAYS  # when the log was last brought back, or this was held for that
+        self.lost_records = 0  # of the whole plan: as many as have been answered with holds
         self._begin_afresh()
         self.extend(decisions)
 
@@ -65,6 +66,8 @@ class Standing:
                 case "confirm":
                     self.is_flag_off = True
                     self.off_since |= {_arm_of(each): decision.time for each in self.aborts}
+                case "recover":
+                    self.lost_records = decision.details.get("records", 0)
                 case "approve":
                     self.approval = decision
                 case "add":
@@ -130,4 +133,4 @@ def _arm_of(abort: Decision) -> str | None:
 
 
 def outlasts_abort(hold: Decision) -> bool:
-    return hold.cause in ("manual", "recovered", "failed_shutdown")
+    return hold.cause in ("manual", "recovered", "lost", "failed_shutdown")

@@ -12,6 +12,7 @@ from alerts.flags.flagd import flagd_definition, served_state
 from monitor.commands import Refused
 from monitor.decisions import Decision
 from monitor.edits import record_edits
+from monitor.evidence import Freshness
 from monitor.judge import Judge
 from monitor.quantities import iso
 from monitor.section import suggest
@@ -21,6 +22,9 @@ from monitor.status import Status, build_status
 from rampguard.live_plan import LivePlan
 from streams.board import Board
 from streams.decision_log import DecisionLog
+from streams.freshness import assess, naming
+from streams.pacing import Marks
+from streams.runtime import wall_clock
 
 Act = Callable[[Situation], list[Decision]]
 
@@ -33,15 +37,23 @@ class Controls:
     def __init__(self, live: LivePlan, board: Board, decisions: DecisionLog) -> None:
         self.live, self.board, self.decisions = live, board, decisions
         self._judge: Judge | None = None
+        self._marks, self._problems = Marks(decisions.site), dict[str, str]()
 
     async def refresh(self) -> None:
         await self.decisions.refresh()
         await self.board.refresh()
+        self._problems = {} if self.board.freshness.state == "current" else await self._marks.problems(wall_clock())
+
+    @property
+    def freshness(self) -> Freshness:
+        """What was current at the last refresh may not be now: Redis or this process may have stood still since."""
+        found = self.board.following_plan().freshness
+        return naming(self._problems, assess(self.board.progress, wall_clock()) if found.state == "current" else found)
 
     def status(self, names: list[str] | None = None) -> Status:
         """As of the last `refresh`, like the other methods that do not wait."""
         board, standings = self.board.following_plan(), self.decisions.standings
-        status = build_status(board.layout, board.tally, board.events, standings, board.now, board.freshness, names)
+        status = build_status(board.layout, board.tally, board.events, standings, board.now, self.freshness, names)
         return status | {"plan": {"refused": self.live.problem}}
 
     def status_of(self, name: str) -> dict[str, Any] | None:
@@ -62,7 +74,7 @@ class Controls:
 
     def situations(self, names: list[str]) -> dict[str, Situation]:
         board = self.board.following_plan()
-        found = situations(board.layout, board.tally, self.decisions.standings, board.now, board.freshness, names)
+        found = situations(board.layout, board.tally, self.decisions.standings, board.now, self.freshness, names)
         return {name: replace(at, objection=partial(self._objection, name, at.now)) for name, at in found.items()}
 
     def _objection(self, name: str, now: int) -> str | None:

@@ -169,7 +169,7 @@ class _Errand:
 
     async def _try_ramping(self, request: Decision) -> None:
         split, change, state = request.details["split"], Change(request.id, request.reason), await self._switch.read()
-        await self._controls.decisions.refresh()  # a worker that has lost the lead may not know of an abort
+        await self._controls.refresh()  # a worker that has lost the lead may not know of an abort
         at = self._situation()
         if _goal(self._standing) != self._goal:
             return

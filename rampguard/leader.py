@@ -3,10 +3,12 @@
 import asyncio
 import time
 from collections import deque
+from contextlib import suppress
 from functools import partial
 
 import aiohttp
 import numpy as np
+from redis.exceptions import OutOfMemoryError
 
 from alerts.alertmanager import Alertmanager
 from alerts.destinations import destinations_of
@@ -18,7 +20,7 @@ from monitor.judge import IN_FLIGHT, Judge
 from monitor.lingering import Lingering
 from monitor.plan import Plan
 from monitor.quantities import SECOND
-from monitor.recovery import awaits_hold, hold_for_recovery
+from monitor.recovery import answer_loss, awaits_hold, hold_for_recovery
 from monitor.steering import steer
 from rampguard.controls import Controls
 from rampguard.flag_keeper import FlagKeeper
@@ -82,7 +84,8 @@ class Leader:
         await self._controls.refresh()
         await self._decisions.propose(self._holds_for_recovery)
         await self._act()
-        await self._inquire()
+        with suppress(OutOfMemoryError):  # the holds and pages that a full Redis calls for come next
+            await self._inquire()
         judged = (self._board.following_plan().changes, self._board.freshness.comparable)
         await self._decisions.propose(self._steer)
         for destination in self.outbox.destinations.values():
@@ -115,6 +118,12 @@ class Leader:
         ]
         return [each for at in self._controls.situations(names).values() for each in hold_for_recovery(at)]
 
+    def _holds_for_loss(self) -> list[Decision]:
+        board, whole_plan = self._board.following_plan(), self._decisions.standings[WHOLE_PLAN]
+        if (lost := max((each.lost for each in board.progress if each), default=0)) <= whole_plan.lost_records:
+            return []
+        return answer_loss(lost, whole_plan, self._controls.situations(board.layout.names).values(), board.now)
+
     def _present_judge(self) -> Judge:
         if (layout := self._board.following_plan().layout) is not self._judge.layout:
             self._judge, self._inquiry = Judge(layout, self._decisions.standings), Inquiry(self._site, layout)
@@ -129,12 +138,12 @@ class Leader:
 
     def _verdicts(self) -> list[Decision]:
         judge, board = self._present_judge(), self._board
-        return judge.look(board.tally, self._earlier_units(), board.now, board.freshness)
+        return judge.look(board.tally, self._earlier_units(), board.now, self._controls.freshness)
 
     def _steer(self) -> list[Decision]:
         """A gate may open only on evidence that the judge has seen, and has nothing to say about."""
         judge, board = self._present_judge(), self._board
-        if verdicts := self._verdicts():
+        if verdicts := self._verdicts() or self._holds_for_loss():
             return verdicts
         layout, decisions = board.layout, []
         busy = {name for name, each in judge.standings.items() if each.off_since or each.request or each.holds}

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import os
+import socket
 import uuid
 from collections import defaultdict
 from collections.abc import Callable
@@ -19,8 +21,11 @@ log = logging.getLogger(__name__)
 LEASE_SECONDS = 5
 
 # The length check makes two leaders decide once: the second has not seen the first one's decision.
+# A full Redis lets a script go on if its first write needs no memory. Both scripts begin with such a write, so that
+# holds are still paged and a person can still abort.
 _APPEND = """
 if redis.call('LLEN', KEYS[1]) ~= tonumber(ARGV[1]) then return 0 end
+redis.call('SREM', KEYS[2], '')
 local decisions = tonumber(ARGV[2])
 for i = 3, decisions + 2 do redis.call('RPUSH', KEYS[1], ARGV[i]) end
 for i = decisions + 3, #ARGV do redis.call('SADD', KEYS[2], ARGV[i]) end
@@ -28,6 +33,7 @@ return 1
 """
 _HOLD_LEASE = """
 if (redis.call('GET', KEYS[1]) or ARGV[1]) ~= ARGV[1] then return 0 end
+redis.call('PEXPIRE', KEYS[1], ARGV[2])
 redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
 return 1
 """
@@ -42,7 +48,7 @@ class DecisionLog:
     """Keeps `stored`, which only grows, and `standings` equal to what Redis has."""
 
     def __init__(self, site: Installation, standings: defaultdict[str, Standing], plan: Callable[[], Plan]) -> None:
-        self._site, self._redis, self.standings, self._plan = site, site.redis, standings, plan
+        self.site, self._redis, self.standings, self._plan = site, site.redis, standings, plan
         self._keys = [site.key("decisions"), site.key("outbox")]
         self._append = site.redis.register_script(_APPEND)
         self.stored: list[Decision] = []
@@ -60,7 +66,7 @@ class DecisionLog:
 
     async def _restore(self) -> None:
         """Redis has restarted without its last writes."""
-        await self._site.check_still_stored()
+        await self.site.check_still_stored()
         kept = [each.id for each in map(_decode, await self._redis.lrange(self._keys[0], 0, -1))]
         known = set(kept)
         is_stored = await self._store(len(kept), [each for each in self.stored if each.id not in known])
@@ -104,7 +110,7 @@ class DecisionLog:
 
 class Lease:
     def __init__(self, site: Installation) -> None:
-        self._keys, self._holder = [site.key("lease")], uuid.uuid4().hex
+        self._keys, self._holder = [site.key("lease")], f"{socket.gethostname()} {os.getpid()} {uuid.uuid4().hex}"
         self._hold = site.redis.register_script(_HOLD_LEASE)
 
     async def hold(self) -> bool:

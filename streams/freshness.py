@@ -1,5 +1,6 @@
 """Whether the shards' published statistics describe the present, and can be compared across arms."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from monitor.evidence import Freshness
@@ -25,6 +26,15 @@ def assess(shards: list[Progress | None], now: int) -> Freshness:
     if (lag := now - min(progress.oldest for progress in reported)) > MAX_LAG:
         return Freshness("lagging", f"the statistics are {lag // SECOND:,} s old")
     return Freshness()
+
+
+def naming(problems: Mapping[str, str], freshness: Freshness) -> Freshness:
+    """With the source partitions that cannot be read, which are the likeliest reason for data that is not current."""
+    if not problems or freshness.state == "current":
+        return freshness
+    (source, problem), others = next(iter(problems.items())), len(problems) - 1
+    named = f"{source} and {others:,} more" if others else source
+    return replace(freshness, detail=f"{named} cannot be read ({problem})")
 
 
 class Watchdog:

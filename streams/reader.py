@@ -26,15 +26,20 @@ from streams.cursors import Cursor, Slice, take_in_time_order
 from streams.dead_letters import DeadLetters
 from streams.frames import ARRIVAL, FORMAT, OFFSET, SOURCE_INDEX, Frame, Span, encode_frames, source_name
 from streams.installation import Installation
+from streams.pacing import Mark, Marks, horizon
 from streams.positions import Positions
 from streams.runtime import wall_clock
 from streams.selection import Selection
 
 log = logging.getLogger(__name__)
 
-FETCH_WAIT = 0.05  # seconds, like the next two
+FETCH_WAIT = 0.05  # seconds, like the next three
+PAUSE = 0.02
 HEARTBEAT_INTERVAL = 0.5
 METADATA_INTERVAL = 1.0
+DAMAGE_PATIENCE = 10 * SECOND  # a batch that was damaged on its way comes whole when it is fetched again
+STALL_PATIENCE = 10 * SECOND
+_LONGEST_FETCH = SECOND // 4
 
 
 class Reader:
@@ -51,15 +56,16 @@ class Reader:
         self._site, self._topics, self._present_layout = site, topics, present_layout
         self._layout = layout = present_layout()
         self._owned_shards, self._rejects = owned_shards, rejects
-        self._positions = Positions(site)
+        self._positions, self._shared_marks = Positions(site), Marks(site)
+        self._marks: dict[str, Mark] = {}
         self._selection = Selection(layout, Segments(layout.plan.segments))
         self._partitions: dict[str, int] = {}
         self._cursors: dict[Partition, Cursor] = {}
 
     async def run(self) -> None:
         """Raises on any failure. Running it again rewinds to the stored positions."""
-        self._cursors = {}
-        metadata_due = heartbeat_due = 0.0
+        self._cursors, self._marks = {}, {}
+        metadata_due = heartbeat_due = marks_due = 0.0
         async with open_broker(self._site.kafka) as broker, open_producer(self._site.kafka) as producer:
             while True:
                 if time.monotonic() >= metadata_due:
@@ -69,10 +75,29 @@ class Reader:
                 await self._follow_ownership(broker)
                 cursors = list(self._cursors.values())
                 await self._fetch(broker, cursors)
-                slices = take_in_time_order(cursors, self._site.shards)
+                limit = self._horizon(cursors)
+                slices = take_in_time_order(cursors, self._site.shards, limit)
+                is_paused = any(cursor.slices for cursor in cursors) and not slices
+                if cursors and (is_paused or time.monotonic() >= marks_due):
+                    await self._share_marks(cursors)
+                    marks_due = time.monotonic() + HEARTBEAT_INTERVAL
                 if self._owned_shards and (slices or time.monotonic() >= heartbeat_due):
-                    await self._send(producer, cursors, slices)
+                    await self._send(producer, cursors, slices, limit)
                     heartbeat_due = time.monotonic() + HEARTBEAT_INTERVAL
+                if is_paused and self._horizon(cursors) <= limit < max(cursor.as_of for cursor in cursors):
+                    await asyncio.sleep(PAUSE)
+
+    def _horizon(self, cursors: list[Cursor]) -> int:
+        """The partitions that are read here are merged by time, and need not be waited for unless they stall."""
+        names = {source_name(topic, number) for topic, count in self._partitions.items() for number in range(count)}
+        awaited = names - {cursor.name for cursor in cursors if not cursor.is_stalled}
+        return horizon(self._marks, awaited, micros(self._layout.plan.lateness))
+
+    async def _share_marks(self, cursors: list[Cursor]) -> None:
+        now = wall_clock()
+        own = {each.name: Mark(each.as_of or each.position.record_time, now, each.problem) for each in cursors}
+        await self._shared_marks.store(own)
+        self._marks = await self._shared_marks.load()
 
     async def _find_partitions(self, broker: Broker) -> None:
         partitions = await broker.partition_counts(self._topics)
@@ -113,8 +138,9 @@ class Reader:
     async def _fetch(self, broker: Broker, cursors: list[Cursor]) -> None:
         is_idle = all(cursor.problem or (cursor.is_at_end and not cursor.slices) for cursor in cursors)
         hungry = {cursor.partition: cursor.next_fetch for cursor in cursors if len(cursor.slices) <= 1}
+        asked_at = wall_clock()
         results = await broker.fetch(hungry, FETCH_WAIT if is_idle else 0)
-        now = wall_clock()
+        now = min(wall_clock(), asked_at + _LONGEST_FETCH)  # an answer that lay unread says nothing of the time since
         for partition, fetched in results.items():
             cursor = self._cursors[partition]
             try:
@@ -136,15 +162,26 @@ class Reader:
             raise fetched.error
         if cursor.position.history_end is None:
             cursor.position = replace(cursor.position, history_end=cursor.position.base + fetched.end)
-        cursor.accept(fetched, now)
+        before = cursor.next_fetch
+        try:
+            cursor.accept(fetched, now)
+        except errors.CorruptRecordException:
+            cursor.damaged_since = cursor.damaged_since or now
+            if cursor.slices or cursor.next_fetch > before or now - cursor.damaged_since <= DAMAGE_PATIENCE:
+                raise
+            _skip(cursor, cursor.past_first_batch(fetched), "are corrupt")
+            return None
+        if not cursor.is_at_end and now - cursor.moved_at > STALL_PATIENCE:
+            return "the broker has records and gives none"
         if now - cursor.moved_at > max(micros(self._layout.plan.lateness), 60 * SECOND):
             return "an open transaction holds its records back"
         return None
 
-    async def _send(self, producer: Any, cursors: list[Cursor], slices: list[tuple[int, Slice]]) -> None:
+    async def _send(self, producer: Any, cursors: list[Cursor], slices: list[tuple[int, Slice]], limit: int) -> None:
         for index, each in slices:
             self._pass(cursors[index], each)
-        spans = [Span(cursor.name, cursor.sent, cursor.position, cursor.as_of) for cursor in cursors]
+        # The shards' clocks follow these times.
+        spans = [Span(cursor.name, cursor.sent, cursor.position, min(cursor.as_of, limit)) for cursor in cursors]
         labels = self._selection.segments.labels() if slices else {}
         header = Frame(FORMAT, self._site.id, self._partitions, spans, labels)
         frames = encode_frames(header, self._site.shards, *_columns(cursors, slices))
@@ -186,15 +223,21 @@ def _jump(cursor: Cursor, kafka_offset: int) -> None:
     cursor.position = replace(cursor.position, offset=cursor.position.base + kafka_offset)
 
 
+def _skip(cursor: Cursor, kafka_offset: int, why: str) -> None:
+    """The count goes to the judge, who holds and pages."""
+    log.error("%s: offsets %d to %d %s, and are skipped", cursor.name, cursor.next_fetch, kafka_offset - 1, why)
+    cursor.position = replace(cursor.position, lost=cursor.position.lost + kafka_offset - cursor.next_fetch)
+    _jump(cursor, kafka_offset)
+
+
 async def _find_new_footing(broker: Broker, cursor: Cursor) -> None:
     """The partition no longer has the offset to read next."""
     position, earliest = cursor.position, await broker.offset_at(cursor.partition, EARLIEST)
     if cursor.next_fetch < earliest:
-        if position.history_end is not None:
-            lost = earliest - cursor.next_fetch
-            log.error("%s: Kafka deleted %d records before they were read", cursor.name, lost)
-            cursor.position = replace(position, lost=position.lost + lost)
-        _jump(cursor, earliest)
+        if position.history_end is None:
+            _jump(cursor, earliest)
+        else:
+            _skip(cursor, earliest, "were deleted before they were read")
     elif cursor.next_fetch > await broker.offset_at(cursor.partition, LATEST):
         log.error("%s was truncated or made anew; going on from the last record's time", cursor.name)
         cursor.next_fetch = await broker.offset_at(cursor.partition, position.record_time // 1000 + 1)

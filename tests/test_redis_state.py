@@ -4,21 +4,26 @@ import asyncio
 import uuid
 from collections import defaultdict
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from redis.asyncio import Redis
+from redis.exceptions import OutOfMemoryError
 
+from devtools.servers import start_redis, temporary
 from monitor.evidence import Freshness
 from monitor.plan_file import parse_plan
 from monitor.quantities import SECOND
 from monitor.rows import EventCounts
 from monitor.standing import Standing
+from rampguard import controls
 from streams import decision_log
 from streams.decision_log import DecisionLog, Lease
 from streams.frames import Position
 from streams.freshness import MAX_LAG, MAX_SKEW, Watchdog, assess
 from streams.installation import Installation, install
+from streams.pacing import Mark, Marks
 from streams.positions import Positions
 from streams.runtime import ServiceError
 from streams.shard_store import ShardLost, ShardStore
@@ -315,3 +320,35 @@ async def test_nothing_is_owed_again_once_redis_has_lost_everything(site):
     with pytest.raises(ServiceError, match="Redis has lost"):
         await log.refresh()
     assert await backup(site) == {}
+
+
+async def test_a_full_redis_still_takes_decisions_and_keeps_a_leader():
+    with temporary(start_redis) as server:
+        async with Redis.from_url(server.address) as redis:
+            site = Installation(redis, kafka="", name="full", id="id", shards=2)
+            await redis.config_set("maxmemory", 1)
+            with pytest.raises(OutOfMemoryError):
+                await Positions(site).advance([("t/0", None, position(1))])
+            (log, _), lease = leader(site), Lease(site)
+            assert [await each.hold() for each in (lease, Lease(site), lease)] == [True, False, True]
+            assert await log.append([HOLD])
+            await log.mark_delivered("pager", HOLD)
+            assert await log.append([ABORT])
+            assert await log.undelivered() == [("flags", ABORT), ("pager", ABORT)]
+
+
+async def test_data_stops_being_current_between_refreshes_and_a_stalled_partition_is_named(site, monkeypatch):
+    board = SimpleNamespace(freshness=Freshness(), progress=[progress(NOW)], refresh=lambda: asyncio.sleep(0))
+    board.following_plan = lambda: board
+    seen = controls.Controls(None, board, leader(site)[0])
+    monkeypatch.setattr(controls, "wall_clock", lambda: NOW + MAX_LAG)
+    assert seen.freshness == Freshness()
+    monkeypatch.setattr(controls, "wall_clock", lambda: NOW + MAX_LAG + 1)
+    assert seen.freshness.state == "lagging"
+
+    long_ago = NOW - 3600 * SECOND
+    marks = {"gone/0": Mark(0, long_ago, "old news"), "t/0": Mark(NOW, NOW), "t/1": Mark(0, NOW, "no leader")}
+    await Marks(site).store(marks)
+    board.freshness = Freshness("stale", "t/0 is behind", comparable=False)
+    await seen.refresh()
+    assert seen.freshness == Freshness("stale", "t/1 cannot be read (no leader)", comparable=False)
