@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-flags lint services services-stop bench bench-latency bench-look bench-changes calibrate lock
+.PHONY: demo test test-flags lint services services-stop chaos bench bench-latency bench-look bench-changes calibrate lock
 
 demo: $(READY)
 	@$(BIN)/rampguard demo
@@ -23,6 +23,9 @@ services: $(READY)
 
 services-stop: $(READY)
 	@$(BIN)/python -m devtools.services stop
+
+chaos: $(READY)
+	$(BIN)/python -m chaos.run $(ARGS)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.run $(ARGS)

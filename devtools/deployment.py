@@ -145,7 +145,8 @@ class Deployment:
 
     def serve(self, plan: str) -> Worker:
         path = self.folder / "plan.yaml"
-        path.write_text(plan)
+        if not path.exists() or path.read_text() != plan:  # another worker may be reading it
+            path.write_text(plan)
         environment = {"KAFKA": self.kafka, "REDIS": self.redis_url, "TOPICS": ",".join(self.topics), "NAME": self.name}
         named = {f"RAMPGUARD_{key}": value for key, value in environment.items()}
         self._workers.append(Worker(path, named | {"RAMPGUARD_TOKEN": TOKEN} | self.environment))

@@ -1,0 +1,1 @@
+"""Faults injected into a running deployment, and the checks of what it made of them. See docs/guarantees.md."""
