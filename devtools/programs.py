@@ -13,6 +13,7 @@ POM = Path(__file__).with_name("pom.xml")
 # command: (conda-forge package if there is one, Debian package)
 PACKAGES = {
     "redis-server": ("redis-server", "redis-server"),
+    "openssl": ("openssl", "openssl"),
     "java": ("openjdk=17", "default-jre-headless"),
     "mvn": ("maven", "maven"),
     "prometheus-alertmanager": (None, "prometheus-alertmanager"),

@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,9 +47,10 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def start_kafka(folder: Path, port: int, detach: bool = False) -> Server:
+def start_kafka(folder: Path, port: int, detach: bool = False, more: str = "") -> Server:
+    """Properties in `more` override the usual ones, and may use the same placeholders."""
     properties = folder / "kafka.properties"
-    properties.write_text(BROKER_PROPERTIES.format(port=port, controller_port=free_port(), folder=folder))
+    properties.write_text((BROKER_PROPERTIES + more).format(port=port, controller_port=free_port(), folder=folder))
     java = [program("java"), "-Xmx1g", "-cp", kafka_classpath()]
     cluster = base64.urlsafe_b64encode(uuid.uuid5(uuid.NAMESPACE_DNS, "rampguard").bytes).decode().rstrip("=")
     subprocess.run(
@@ -61,9 +62,9 @@ def start_kafka(folder: Path, port: int, detach: bool = False) -> Server:
     return Server(f"127.0.0.1:{port}", launch(command, folder / "kafka.log", "Kafka Server started", detach))
 
 
-def start_redis(folder: Path, port: int, detach: bool = False) -> Server:
+def start_redis(folder: Path, port: int, detach: bool = False, more: Sequence[str] = ()) -> Server:
     command = [program("redis-server"), "--bind", "127.0.0.1", "--port", str(port), "--dir", str(folder)]
-    command += ["--save", "", "--appendonly", "yes"]
+    command += ["--save", "", "--appendonly", "yes", *more]
     process = launch(command, folder / "redis.log", "Ready to accept connections", detach)
     return Server(f"redis://127.0.0.1:{port}", process)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -15,8 +16,9 @@ from alerts.outbox import Outbox
 from monitor.decisions import Decision
 from monitor.quantities import SECOND
 from rampguard.api_gates import gate_routes
-from rampguard.api_models import COMMANDS, AuditPage, AuditQuery, Entry, Noted, Outcome, Stored
+from rampguard.api_models import COMMANDS, AuditPage, AuditQuery, Condition, Entry, Noted, Outcome, Probed, Stored
 from rampguard.controls import Controls, UnknownExperiment
+from rampguard.health import Health
 from rampguard.openapi import openapi_document
 from rampguard.routing import JSON, Call, Rejected, Route, application, decode_json, respond
 from rampguard.tokens import Access, Role
@@ -25,22 +27,45 @@ from streams.columns import Fault
 _EXPERIMENT = "/api/v1/experiments/{name}"
 
 
-def make_api(controls: Controls, outbox: Outbox, access: Access) -> web.Application:
+def make_api(controls: Controls, outbox: Outbox, access: Access, health: Health) -> web.Application:
     async def describe(_: Call) -> web.Response:
         return respond(openapi_document(routes))
 
     routes = [
-        *_Reads(controls, outbox).routes(),
+        *_Reads(controls, outbox, health).routes(),
         *_Changes(controls).routes(),
         *gate_routes(controls),
+        *_probes(health),
         Route("GET", "/api/v1/openapi.json", "This document.", describe),
     ]
     return application(routes, access)
 
 
+def make_starting_api(health: Health, access: Access) -> web.Application:
+    """What answers until the worker is whole."""
+
+    async def refuse(_: Call) -> web.Response:
+        raise Rejected(503, "this worker is starting")
+
+    return application([*_probes(health), Route("*", "/{rest:.*}", "", refuse, is_public=True)], access)
+
+
+def _probes(health: Health) -> list[Route]:
+    def probe(path: str, summary: str, condition: Callable[[], Condition]) -> Route:
+        async def handle(_: Call) -> web.Response:
+            return respond(Probed(status=(status := condition())), 200 if status == "ok" else 503)
+
+        return Route("GET", path, summary, handle, answer=Probed, other_answers={503: "No."}, is_public=True)
+
+    return [
+        probe("/healthz", "Whether this worker should be left running.", health.liveness),
+        probe("/readyz", "Whether this worker should be sent requests.", health.readiness),
+    ]
+
+
 class _Reads:
-    def __init__(self, controls: Controls, outbox: Outbox) -> None:
-        self._controls, self._outbox = controls, outbox
+    def __init__(self, controls: Controls, outbox: Outbox, health: Health) -> None:
+        self._controls, self._outbox, self._health = controls, outbox, health
 
     def routes(self) -> list[Route]:
         unchanged = {304: "It has the ETag in If-None-Match."}
@@ -94,7 +119,7 @@ class _Reads:
             undelivered={receiver: waiting[receiver] for receiver in controls.live.plan.receivers},
             attempts=self._outbox.attempts,
         )
-        return web.Response(body=exposition.render(), headers={"content-type": CONTENT_TYPE})
+        return web.Response(body=exposition.render() + self._health.series(), headers={"content-type": CONTENT_TYPE})
 
 
 class _Changes:

@@ -165,5 +165,12 @@ class Verdict(BaseModel):
     reason: str
 
 
+Condition = Literal["ok", "starting", "draining", "stuck", "redis_unusable"]
+
+
+class Probed(BaseModel):
+    status: Condition
+
+
 class Problem(BaseModel):
     error: str

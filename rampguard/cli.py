@@ -11,6 +11,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from rampguard import signals
 from rampguard.inputs import UsageError
 
 _SERVE_HELP = """\
@@ -20,6 +21,8 @@ environment:
   RAMPGUARD_REDIS    Redis URL
   RAMPGUARD_LISTEN   where to answer /metrics and the API (default 127.0.0.1:8080)
   RAMPGUARD_TOKEN    the token that changes need; off loopback, reads need it too
+
+docs/running.md lists the rest, and docs/security.md those for TLS, SASL and Sentinel.
 """
 _REMOTE_HELP = """\
 environment:
@@ -117,6 +120,8 @@ def _imported(name: str) -> Any:
 
 def main() -> None:
     arguments = _parser().parse_args()
+    if arguments.command == "serve":
+        signals.while_starting()  # before the imports, which take seconds
     # Nothing here multiplies matrices, and idle BLAS threads spin.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Batches are short-lived and hold no cycles; the default threshold would scan them again and again.

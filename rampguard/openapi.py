@@ -40,8 +40,8 @@ def _operation(route: Route, schema_of: Callable[[type[BaseModel]], dict[str, An
     operation: dict[str, Any] = {
         "operationId": "_".join([route.method.lower(), *re.findall(r"[a-z]+", route.path.removeprefix("/api/v1"))]),
         "summary": route.summary,
-        "description": f"Role: {route.role.name.lower()}.",
-        "security": [{"token": []}] + [{}] * is_header_optional,
+        "description": "Needs no token." if route.is_public else f"Role: {route.role.name.lower()}.",
+        "security": [] if route.is_public else [{"token": []}] + [{}] * is_header_optional,
         "parameters": [_NAME] * ("{name}" in route.path)
         + [{"name": name, "in": "query", "schema": schema} for name, schema in query.items()],
         "responses": {
@@ -50,6 +50,9 @@ def _operation(route: Route, schema_of: Callable[[type[BaseModel]], dict[str, An
             "default": {"description": "Refused or failed.", "content": {JSON: {"schema": schema_of(Problem)}}},
         },
     }
+    if route.answer:
+        for status in route.other_answers.keys() & {503}:
+            operation["responses"][str(status)]["content"] = {JSON: {"schema": answer}}
     if route.body:
         is_required = any(each.is_required() for each in route.body.model_fields.values())
         operation["requestBody"] = {"required": is_required, "content": {JSON: {"schema": schema_of(route.body)}}}

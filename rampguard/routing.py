@@ -56,6 +56,7 @@ class Route:
     other_answers: Mapping[int, str] = field(default_factory=dict)
     takes_definition: bool = False  # the handler reads the body, which is JSON or YAML
     has_token_in_metadata: bool = False
+    is_public: bool = False  # anyone may ask, so the answer must tell nothing of the deployment
 
 
 def respond(content: object, status: int = 200) -> web.Response:
@@ -80,7 +81,7 @@ def application(routes: Iterable[Route], access: Access) -> web.Application:
 
 
 async def _serve(route: Route, access: Access, request: web.Request) -> web.Response:
-    token = _admit(route.role, access, request, await _secret(route, request))
+    token = None if route.is_public else _admit(route.role, access, request, await _secret(route, request))
     if route.role > Role.READ:
         _check_type(request, [JSON, YAML] if route.takes_definition else [JSON])
     body = route.body and _validated(route.body, decode_json((await request.read()).strip() or b"{}"))

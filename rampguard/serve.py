@@ -1,143 +1,124 @@
-"""`rampguard serve`: one worker, with a reader, its shards, a judge on standby and the HTTP endpoints."""
+"""`rampguard serve`: open the port, connect, and run one worker until it is stopped."""
 
 import asyncio
 import gc
 import logging
-import math
 import os
 import signal
-import sys
+import threading
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Coroutine
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 
-from aiohttp import web
 from aiokafka.errors import KafkaError
-from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
 from alerts.destinations import open_session
 from monitor.standing import Standing
-from rampguard.api import make_api
+from rampguard import signals
+from rampguard.api import make_api, make_starting_api
 from rampguard.check import caveats
 from rampguard.controls import Controls
+from rampguard.health import Health
 from rampguard.inputs import UsageError, parse_source, read_source
 from rampguard.leader import Leader
+from rampguard.listener import listen
 from rampguard.live_plan import LivePlan, PlanFile
+from rampguard.logs import set_up_logging
 from rampguard.settings import Settings
 from rampguard.warm_up import warm_up
+from rampguard.worker import Worker
 from streams.board import Board
 from streams.dead_letters import DeadLetters
 from streams.decision_log import DecisionLog
-from streams.faust_app import consume_frames
 from streams.installation import Installation, install
-from streams.reader import Reader
-from streams.runtime import OUTAGES, ServiceError, keep_running
-from streams.shard_host import ShardHost
+from streams.kafka_checks import check_connection, check_group, check_topics
+from streams.redis_checks import check_redis, refusal
+from streams.redis_client import Client, open_redis
+from streams.runtime import ServiceError, keep_running
 
 log = logging.getLogger(__name__)
 
+LONGEST_DRAIN = 25.0  # seconds; Kubernetes kills after 30
+
 
 def run(arguments: Namespace) -> int:
-    plan = parse_source(source := read_source(arguments.plan), arguments.plan)
-    settings, file = Settings.from_environment(os.environ), PlanFile.with_secrets(arguments.plan, source, plan)
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    for package in ("alerts", "rampguard", "streams"):
-        logging.getLogger(package).setLevel(logging.INFO)
-    for note in caveats(file.plan):
-        log.warning("%s", note)
+    is_json = set_up_logging(os.environ)
     try:
-        asyncio.run(_serve(file, settings))
+        plan = parse_source(source := read_source(arguments.plan), arguments.plan)
+        settings, file = Settings.from_environment(os.environ), PlanFile.with_secrets(arguments.plan, source, plan)
+        for note in caveats(file.plan):
+            log.warning("%s", note)
+        # Not asyncio.run, which would wait for ever for a task of Faust's that swallows its cancellation.
+        asyncio.new_event_loop().run_until_complete(_serve(file, settings))
+    except UsageError as error:
+        if not is_json:
+            raise
+        log.critical("%s", error)
+        return 2
     except ServiceError as error:
-        print(error, file=sys.stderr)
+        log.critical("%s", error)
         return 1
+    log.info("stopped")
     return 0
 
 
 async def _serve(file: PlanFile, settings: Settings) -> None:
+    health, stop, loop = Health(), asyncio.Event(), asyncio.get_running_loop()
     async with AsyncExitStack() as stack:
-        site = await _connect(settings, stack)
-        warm_up()
-        gc.freeze()
-
+        starting = make_starting_api(health, settings.access)
+        answer_with = await stack.enter_async_context(listen(settings.host, settings.port, starting))
+        redis = await stack.enter_async_context(open_redis(settings.redis))
         standings = defaultdict[str, Standing](Standing)
         live = LivePlan(file, standings)
+        site = await connect(redis, settings)
+        await asyncio.to_thread(warm_up)  # the first start compiles for a while, and probes must be answered
+        gc.freeze()
         decisions = DecisionLog(site, standings, lambda: live.plan)
-        await decisions.refresh()
+        await keep_running("reading the decisions", decisions.refresh)
         live.check()
         controls = Controls(live, Board(site, lambda: live.layout), decisions)
         leader = Leader(site, controls, await stack.enter_async_context(open_session()))
-        await _listen(make_api(controls, leader.outbox, settings.access), settings, stack)
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, live.try_reloading)
+        worker = Worker(site, settings, controls, leader, health)
 
-        owned_shards: set[int] = set()
-        rejects = DeadLetters(site)
-        reader = Reader(site, settings.topics, lambda: live.layout, owned_shards, rejects)
-        host = ShardHost(site, lambda: live.layout, decisions.refresh, owned_shards, settings.checkpoint_seconds)
-        log.info(
-            "watching %s; status at http://%s:%d/api/v1/status",
-            ", ".join(settings.topics),
-            settings.host,
-            settings.port,
-        )
-        await _until_stopped(
-            consume_frames(site, owned_shards, host.on_frame),
-            host.keep_publishing(),
-            host.keep_checkpointing(),
-            live.watch(),
-            keep_running("following the plan", host.keep_following_plan),
-            keep_running("the reader", reader.run),
-            keep_running("the dead-letter writer", rejects.run),
-            keep_running("the judge", leader.run),
-        )
-        with suppress(*OUTAGES):
-            async with asyncio.timeout(20):
-                await host.checkpoint(due_by=math.inf)
-                await leader.step_down()
+        def drain() -> None:
+            loop.call_soon_threadsafe(stop.set)
+            _exit_after(LONGEST_DRAIN)
+
+        signals.while_running(drain)
+        loop.add_signal_handler(signal.SIGHUP, live.try_reloading)
+        await answer_with(make_api(controls, leader.outbox, settings.access, health))
+        health.phase = "ok"
+        address = f"http://{settings.host}:{settings.port}/api/v1/status"
+        log.info("watching %s; status at %s", ", ".join(settings.topics), address)
+        await worker.run(stop)
 
 
-async def _connect(settings: Settings, stack: AsyncExitStack) -> Installation:
+async def connect(redis: Client, settings: Settings) -> Installation:
+    """Raises ServiceError, which names the setting or the permission that is at fault."""
+    kafka, name = settings.kafka, settings.name
+    names, both = Installation(redis, kafka, name, "", settings.shards), ["Read", "Write"]
+    own = {names.frames_topic: both, names.archive_topic: both, names.rejects_topic: ["Write"]}
     try:
-        redis = Redis.from_url(settings.redis, socket_timeout=10, socket_connect_timeout=3)
-        redis.connection_pool.make_connection()  # type: ignore[no-untyped-call]
-    except ValueError:
-        raise UsageError("RAMPGUARD_REDIS must be a URL like redis://localhost:6379") from None
-    except TypeError:
-        raise UsageError("RAMPGUARD_REDIS has an option after its ? that the Redis client does not know") from None
-    stack.push_async_callback(redis.aclose)
-    try:
-        await redis.ping()
-        return await install(redis, settings.kafka, settings.name, settings.shards)
+        await check_redis(redis, name)
+        await check_connection(kafka)
+        await check_topics(kafka, {topic: ["Read"] for topic in settings.topics} | own)
+        site = await install(redis, kafka, name, settings.shards)
+        await asyncio.gather(DeadLetters(site).create_topic(), check_group(kafka, site.group, f"{name}-"))
     except RedisError as error:
-        raise ServiceError(f"Cannot use the Redis in RAMPGUARD_REDIS: {error}") from None
+        raise refusal(error, name) from None
     except (KafkaError, OSError) as error:
-        raise ServiceError(f"Cannot use Kafka at {settings.kafka} (RAMPGUARD_KAFKA): {error!r}") from None
+        raise ServiceError(f"Cannot use Kafka at {kafka} (RAMPGUARD_KAFKA): {error!r}") from None
+    return site
 
 
-async def _listen(api: web.Application, settings: Settings, stack: AsyncExitStack) -> None:
-    # aiohttp would log the text of a malformed request, token and all.
-    logging.getLogger("aiohttp.server").disabled = True
-    runner = web.AppRunner(api, access_log=None, shutdown_timeout=1)
-    await runner.setup()
-    stack.push_async_callback(runner.cleanup)
-    try:
-        await web.TCPSite(runner, settings.host, settings.port).start()
-    except OSError as error:
-        raise ServiceError(
-            f"Cannot listen on {settings.host}:{settings.port} (RAMPGUARD_LISTEN): {error.strerror}"
-        ) from None
+def _exit_after(seconds: float) -> None:
+    """From a thread, since it may be the event loop that is stuck."""
 
+    def give_up() -> None:
+        log.critical("the worker has not drained in %d s, and ends as if it had crashed", seconds)
+        os._exit(1)
 
-async def _until_stopped(*jobs: Coroutine[None, None, None]) -> None:
-    """Run until a signal comes, or raise what ended a job: a worker is whole or it is gone."""
-    stop = asyncio.Event()
-    for each in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(each, stop.set)
-    tasks = [asyncio.create_task(job) for job in (*jobs, stop.wait())]
-    ended, running = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    for task in running:
-        task.cancel()
-    await asyncio.wait(running, timeout=10)
-    for task in ended:
-        task.result()
+    timer = threading.Timer(seconds, give_up)
+    timer.daemon = True
+    timer.start()

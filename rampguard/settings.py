@@ -5,21 +5,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rampguard.client import DEFAULT_LISTEN
+from rampguard.credentials import kafka_security, redis_address
 from rampguard.inputs import UsageError
 from rampguard.tokens import Access, read_access
+from streams.connection import Servers
 from streams.installation import MAX_SHARDS
+from streams.redis_client import RedisAddress
 
 _TOPIC = re.compile(r"[A-Za-z0-9._-]{1,200}")
 _ADDRESS = re.compile(r"(\[[0-9a-fA-F:]+\]|[^\s:/]+):(\d{1,5})")
-# Part of such a password would be taken for the address, and shown in errors.
-_PASSWORD_CUT_SHORT = re.compile(r"rediss?://[^?]*[/#][^?]*@")
 
 
 @dataclass(frozen=True)
 class Settings:
-    kafka: str
+    kafka: Servers
     topics: list[str]
-    redis: str
+    redis: RedisAddress
     host: str
     port: int
     name: str
@@ -52,13 +53,9 @@ class Settings:
                 raise UsageError(f"RAMPGUARD_{key} must have a port of at most 65535")
             return parts
 
-        kafka = ",".join(addresses("KAFKA", "localhost:9092"))
+        kafka = Servers(",".join(addresses("KAFKA", "localhost:9092"))).secured(kafka_security(environment))
         topics = matching("TOPICS", _TOPIC, "exposures,events")
-        redis = read("REDIS", "redis://localhost:6379")
-        if not redis.startswith(("redis://", "rediss://", "unix://")):
-            raise UsageError("RAMPGUARD_REDIS must be a URL like redis://localhost:6379")
-        if _PASSWORD_CUT_SHORT.match(redis):
-            raise UsageError("RAMPGUARD_REDIS has a / or # before its @; percent-encode the password")
+        redis = redis_address(read("REDIS", "redis://localhost:6379"), environment)
         host, _, port = addresses("LISTEN", DEFAULT_LISTEN, DEFAULT_LISTEN)[0].rpartition(":")
         name = matching("NAME", _TOPIC, "rampguard", "rampguard")[0]
         if own := {f"{name}-frames", f"{name}-rejected", f"{name}-decisions"}.intersection(topics):

@@ -15,10 +15,11 @@ from aiokafka.protocol.offset import OffsetRequest
 from aiokafka.record.control_record import ABORT_MARKER, ControlRecord
 from aiokafka.record.memory_records import MemoryRecords
 
+from streams.connection import REQUEST_TIMEOUT as REQUEST_TIMEOUT
+from streams.connection import client_options
 from streams.records import Batch
 
 EARLIEST, LATEST = -2, -1
-REQUEST_TIMEOUT = 15  # seconds
 _READ_COMMITTED = 1
 _PARTITION_BYTES = 4 << 20  # fills the frames during a backlog, and a shard folds a full one faster
 _ENOUGH_BYTES = 1 << 19
@@ -123,23 +124,25 @@ class Broker:
         return int(offset) if offset >= 0 else await self.offset_at(partition, LATEST)
 
 
-def _connection(servers: str) -> dict[str, Any]:
-    return {"bootstrap_servers": servers, "client_id": "rampguard", "request_timeout_ms": 1000 * REQUEST_TIMEOUT}
-
-
 @asynccontextmanager
-async def open_broker(servers: str) -> AsyncIterator[Broker]:
-    client = AIOKafkaClient(**_connection(servers))
+async def open_client(servers: str) -> AsyncIterator[Any]:
+    client = AIOKafkaClient(**client_options(servers))
     try:
         await client.bootstrap()
-        yield Broker(client)
+        yield client
     finally:
         await client.close()
 
 
 @asynccontextmanager
+async def open_broker(servers: str) -> AsyncIterator[Broker]:
+    async with open_client(servers) as client:
+        yield Broker(client)
+
+
+@asynccontextmanager
 async def open_producer(servers: str) -> AsyncIterator[Any]:
-    producer = AIOKafkaProducer(**_connection(servers), enable_idempotence=True, max_request_size=2 << 20)
+    producer = AIOKafkaProducer(**client_options(servers), enable_idempotence=True, max_request_size=2 << 20)
     try:
         await producer.start()
         yield producer
@@ -157,7 +160,7 @@ async def ensure_topic(servers: str, topic: str, partitions: int, configs: dict[
     async with open_broker(servers) as broker:
         if existing := (await broker.partition_counts([topic]))[topic]:
             return existing
-        admin = AIOKafkaAdminClient(**_connection(servers))
+        admin = AIOKafkaAdminClient(**client_options(servers))
         try:
             await admin.start()
             replicas = min(3, len((await admin.describe_cluster())["brokers"]))
@@ -165,6 +168,8 @@ async def ensure_topic(servers: str, topic: str, partitions: int, configs: dict[
         finally:
             await admin.close()
         failure = errors.for_code(response.topic_errors[0][1])
+        if failure is errors.TopicAuthorizationFailedError:
+            raise failure(f"Kafka's ACLs must allow Create on topic {topic}, unless you create it yourself")
         if failure not in (errors.NoError, errors.TopicAlreadyExistsError):
             raise failure(f"creating {topic}")
         async with asyncio.timeout(REQUEST_TIMEOUT):

@@ -22,12 +22,22 @@ class DeadLetters:
         with suppress(asyncio.QueueFull):
             self._waiting.put_nowait((record[:MAX_BYTES], headers))
 
-    async def run(self) -> None:
+    async def create_topic(self) -> None:
         await ensure_topic(self._site.kafka, self._site.rejects_topic, 1, _CONFIG)
+
+    async def run(self) -> None:
+        await self.create_topic()
         async with open_producer(self._site.kafka) as producer:
             while True:
                 letters = [await self._waiting.get()]
                 letters += [self._waiting.get_nowait() for _ in range(self._waiting.qsize())]
                 topic = self._site.rejects_topic
-                await asyncio.gather(*[await producer.send(topic, each, headers=why) for each, why in letters])
+                try:
+                    await asyncio.gather(*[await producer.send(topic, each, headers=why) for each, why in letters])
+                finally:
+                    for _ in letters:
+                        self._waiting.task_done()
                 await asyncio.sleep(0.2)
+
+    async def flush(self) -> None:
+        await self._waiting.join()

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import time
 from collections.abc import Awaitable, Callable
 
@@ -12,10 +13,18 @@ log = logging.getLogger(__name__)
 
 OUTAGES = (KafkaError, RedisError, OSError)  # OSError includes timeouts
 _LONGEST_PAUSE = 5.0
+_SENTINEL_CLIENT = re.compile(r"<redis\..*?> - \S+ ")
 
 
 class ServiceError(Exception):
     """The service cannot go on, and the message says what to do."""
+
+
+def described(error: BaseException) -> str:
+    """The repr of a Redis error lacks its message, and the message of Sentinel's lists its clients' every option."""
+    if isinstance(error, RedisError):
+        return f"{type(error).__name__}: {_SENTINEL_CLIENT.sub('', str(error))}"
+    return repr(error)
 
 
 def wall_clock() -> int:
@@ -31,5 +40,5 @@ async def keep_running(name: str, task: Callable[[], Awaitable[None]]) -> None:
             return await task()
         except OUTAGES as error:
             pause = 0.1 if time.monotonic() - started > 30 else min(2 * pause, _LONGEST_PAUSE)
-            log.warning("%s failed and will try again in %.1f s: %r", name, pause, error)
+            log.warning("%s failed and will try again: %s", name, described(error), extra={"pause_seconds": pause})
             await asyncio.sleep(pause)

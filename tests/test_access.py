@@ -14,6 +14,7 @@ from alerts.outbox import Outbox
 from monitor.standing import Standing
 from rampguard.api import make_api
 from rampguard.controls import Controls
+from rampguard.health import Health
 from rampguard.inputs import UsageError
 from rampguard.live_plan import LivePlan, PlanFile
 from rampguard.tokens import Role, read_access
@@ -37,7 +38,7 @@ async def api_without_redis(folder, environment, host="127.0.0.1"):
         live = LivePlan(PlanFile.read(folder / "plan.yaml"), standings)
         log = DecisionLog(site, standings, lambda: live.plan)
         controls = Controls(live, Board(site, lambda: live.layout), log)
-        api = make_api(controls, Outbox({}, log.mark_delivered), read_access(environment, host))
+        api = make_api(controls, Outbox({}, log.mark_delivered), read_access(environment, host), Health())
         async with TestClient(TestServer(api)) as client:
             yield client
 
@@ -76,11 +77,14 @@ async def test_with_no_token_configured_a_change_says_how_to_set_one(tmp_path):
             assert (response.status, "export RAMPGUARD_TOKEN" in await response.text()) == (403, True)
 
 
-async def test_off_loopback_every_read_needs_a_token(tmp_path):
+async def test_off_loopback_every_read_but_the_probes_needs_a_token(tmp_path):
     async with api_without_redis(tmp_path, {"RAMPGUARD_TOKENS": f"p:{SECRET}:read"}, "0.0.0.0") as client:
         paths = (await (await client.get("/api/v1/openapi.json", headers=BEARER)).json())["paths"]
         reads = [path.format(name="e") for path in paths if "get" in paths[path]]
-        assert [(await client.get(path)).status for path in reads] == [401] * 7
+        answers = {path: (await client.get(path)).status for path in reads}
+        assert (answers.pop("/healthz"), answers.pop("/readyz")) == (200, 503)
+        assert list(answers.values()) == [401] * 7
+        assert paths["/healthz"]["get"]["security"] == paths["/readyz"]["get"]["security"] == []
 
 
 async def test_with_redis_down_the_status_is_unknown_and_gates_wait(tmp_path):

@@ -10,6 +10,7 @@ import re
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ import pytest
 
 from devtools.receiver import SECRET
 from devtools.servers import free_port
+from rampguard import signals
 from rampguard.cli import main
 from rampguard.inputs import MAX_PLAN_BYTES
 from rampguard.settings import Settings
@@ -44,7 +46,12 @@ def cli(tmp_path, monkeypatch, capsys):
     # These would outlast the command.
     monkeypatch.setattr(gc, "set_threshold", lambda *_: None)
     monkeypatch.setattr(gc, "freeze", lambda: None)
-    monkeypatch.setattr(logging, "basicConfig", lambda **_: None)
+    monkeypatch.setattr(signals, "while_starting", lambda: None)
+    monkeypatch.setattr(logging, "captureWarnings", lambda _: None)
+    monkeypatch.setattr(logging.root, "handlers", list(logging.root.handlers))
+    for owner, hook in ((sys, "excepthook"), (sys, "unraisablehook"), (threading, "excepthook")):
+        monkeypatch.setattr(owner, hook, getattr(owner, hook))
+    monkeypatch.setenv("RAMPGUARD_LOG_FORMAT", "text")
     Path("plan.yaml").write_text(plan())
     Path("events.jsonl").write_text(json_lines(HARMFUL))
 
