@@ -1,10 +1,8 @@
-"""`make bench`: replay and serve beside the plain loop, on the reference workload, checked against a recount."""
+"""`make bench`: replay and serve beside their peers, on the reference workload, checked against a recount."""
 
 import argparse
 import compileall
-import json
-import os
-import resource
+import signal
 import statistics
 import subprocess
 import sys
@@ -12,138 +10,161 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import psutil
 
 import alerts
 import monitor
 import rampguard
 import streams
-from benchmarks.workload import METRICS, Workload
-from devtools.deployment import Deployment, eventually
+from benchmarks.cold import plain_loop, replay, serve
+from benchmarks.contenders import Peer, Serve
+from benchmarks.peers.environments import kafka_streams, python_peer
+from benchmarks.totals import Totals, check
+from benchmarks.warm import PARTITIONS, WarmTrial
+from benchmarks.workload import Workload
+from devtools.deployment import Deployment
 from devtools.servers import start_kafka, start_redis, temporary
 
-Totals = dict[tuple[str, str], list[float]]
 Contender = Callable[[], tuple[float, Totals]]
-REPLAY_TARGET, SERVE_TARGET = 5.0, 2.5
 
 
-def totals_in(status: Any) -> Totals:
-    return {
-        (name, arm): [units, *(experiment["metrics"][metric][arm]["mean"] for metric in METRICS)]
-        for name, experiment in status["experiments"].items()
-        for arm, units in experiment["units"].items()
-    }
+@dataclass(frozen=True)
+class Engine:
+    command: Callable[[], list[str]]
+    options: tuple[str, ...] = ()
+    is_slow: bool = True
+    uses_redis: bool = False
 
 
-def run_module(*arguments: object) -> tuple[float, Any]:
-    """The process's CPU seconds, all threads and start-up included, and its JSON."""
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    output = subprocess.run([sys.executable, "-m", *map(str, arguments)], check=True, stdout=subprocess.PIPE).stdout
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, json.loads(output)
+KAFKA_STREAMS = {
+    "kafka-streams-memory": Engine(kafka_streams, ("memory",), is_slow=False),
+    "kafka-streams-rocksdb": Engine(kafka_streams, ("rocksdb",), is_slow=False),
+}
+PYTHON_ENGINES = {
+    "pathway": Engine(partial(python_peer, "pathway_tables"), ("default",)),
+    "pathway-long-batches": Engine(partial(python_peer, "pathway_tables"), ("long",)),
+    "quix": Engine(partial(python_peer, "quix_streams")),
+    "lua": Engine(partial(python_peer, "redis_lua"), uses_redis=True),
+    "faust": Engine(partial(python_peer, "faust_tables")),
+}
+ENGINES = KAFKA_STREAMS | PYTHON_ENGINES
+# Ours, and how many times as fast it must be as the fastest of these peers.
+TARGETS = [
+    ("rampguard replay", 5.0, ["plain loop"]),
+    ("rampguard serve", 2.5, ["aiokafka and plain loop"]),
+    ("rampguard serve, warm", 2.0, list(KAFKA_STREAMS)),
+    ("rampguard serve, warm", 5.0, list(PYTHON_ENGINES)),
+]
 
 
-def plain_loop(*source: object) -> tuple[float, Totals]:
-    _, result = run_module("benchmarks.plain_loop", *source)
-    return result["seconds"], {(name, arm): values for name, arm, *values in result["arms"]}
+def take_turns(contenders: dict[str, tuple[Contender, int]], expected: Totals, events: int) -> dict[str, float]:
+    """Each one's median events per CPU second over its rounds, in turns so that a noisy machine is unfair to none."""
+    seconds = {name: [] for name in contenders}
+    for turn in range(max(rounds for _, rounds in contenders.values())):
+        for name, (contender, rounds) in contenders.items():
+            if turn < rounds:
+                started = time.monotonic()
+                used, totals = contender()
+                check(totals, expected)
+                seconds[name].append(used)
+                clock = f"{time.monotonic() - started:.1f} s on the clock"
+                print(f"  {name}: {used:.1f} CPU s, {events / used:,.0f} events per CPU second, {clock}", flush=True)
+    return {name: events / statistics.median(each) for name, each in seconds.items()}
 
 
-def replay(plan: Path, events: Path) -> tuple[float, Totals]:
-    seconds, status = run_module("rampguard", "replay", plan, events, "--json")
-    return seconds, totals_in(status)
+def compare_replay(workload: Workload, rounds: int) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        plan, events = Path(folder, "reference.yaml"), Path(folder, "events.jsonl")
+        plan.write_text(workload.plan())
+        with events.open("wb") as file:
+            file.writelines(record + b"\n" for _, record in workload.records())
+        pair = {
+            "rampguard replay": (partial(replay, plan, events), rounds),
+            "plain loop": (partial(plain_loop, events), rounds),
+        }
+        return take_turns(pair, workload.recount(), workload.events)
 
 
-def serve(deployment: Deployment, workload: Workload) -> tuple[float, Totals]:
-    """From process start to exit: start-up, judging, publishing and the final checkpoint all count."""
-
-    def redis_seconds() -> float:
-        return sum(value for name, value in deployment.redis.info("cpu").items() if "main_thread" not in name)
-
-    def is_done() -> bool:
-        shards = deployment.redis.keys(f"{{{deployment.name}}}:shard:?")
-        return bool(shards) and all(int(deployment.redis.hget(key, "events") or 0) == workload.events for key in shards)
-
-    deployment.forget()
-    deployment.name += "-again"  # or it would find the decisions of the round before in Kafka
-    eventually(lambda: not deployment.redis.info("persistence")["aof_rewrite_in_progress"])
-    before = redis_seconds()
-    worker = deployment.serve(workload.plan())
-    eventually(is_done, timeout=1200, explain=worker.log)
-    status = worker.status_after(workload.events)
-    worker.process.terminate()
-    _, code, usage = os.wait4(worker.process.pid, 0)
-    if code:
-        raise RuntimeError(worker.log())
-    eventually(lambda: not deployment.redis.info("persistence")["aof_rewrite_in_progress"])
-    in_redis = redis_seconds() - before
-    print(f"    worker {usage.ru_utime + usage.ru_stime:.1f} s, Redis {in_redis:.1f} s")
-    return usage.ru_utime + usage.ru_stime + in_redis, totals_in(status)
+def compare_serve(kafka: str, redis: str, workload: Workload, rounds: int) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder, closing(Deployment(kafka, redis, Path(folder))) as deployment:
+        # One topic keyed by unit, since the plain loop cannot handle disorder.
+        topic = deployment.add_topic("events", PARTITIONS)
+        deployment.produce((topic, unit, record) for unit, record in workload.records())
+        pair = {
+            "rampguard serve": (partial(serve, deployment, workload), rounds),
+            "aiokafka and plain loop": (partial(plain_loop, kafka, topic, workload.events), rounds),
+        }
+        return take_turns(pair, workload.recount(), workload.events)
 
 
-def compare(contenders: dict[str, Contender], target: float, workload: Workload, rounds: int) -> bool:
-    """Ours, then the peer, in turns so that a noisy machine is unfair to neither."""
-    expected, seconds = workload.recount(), {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, contender in contenders.items():
-            started = time.monotonic()
-            used, totals = contender()
-            np.testing.assert_allclose([totals[key] for key in expected], list(expected.values()), rtol=1e-8)
-            seconds[name].append(used)
-            print(f"  {name}: {used:.1f} CPU s, {time.monotonic() - started:.1f} s on the clock", flush=True)
-    medians = {name: statistics.median(each) for name, each in seconds.items()}
-    ours, peer = medians.values()
-    for name, median in medians.items():
-        print(f"{name:<24}{workload.events / median:>12,.0f} events per CPU second")
-    print(f"{'ratio':<24}{peer / ours:>12.1f} (target {target})\n", flush=True)
-    return peer / ours >= target
+def compare_engines(kafka: str, redis: str, workload: Workload, options: argparse.Namespace) -> dict[str, float]:
+    trial = WarmTrial(kafka, redis, workload, options.warm_up, options.checkpoint_seconds)
+    ours = partial(trial.run, partial(Serve, workload.plan()), uses_redis=True)
+    contenders = {"rampguard serve, warm": (ours, options.rounds)}
+    for name, engine in ENGINES.items():
+        if name in options.only:
+            run = partial(trial.run, partial(Peer, engine.command(), list(engine.options)), engine.uses_redis)
+            contenders[name] = (run, options.slow_rounds if engine.is_slow else options.rounds)
+    return take_turns(contenders, trial.expected, workload.events)
+
+
+def summarise(rates: dict[str, float]) -> bool:
+    """Whether every target whose contenders ran was met."""
+    print(f"\n{'':<26}{'events per CPU second':>21}")
+    for name, rate in rates.items():
+        print(f"{name:<26}{rate:>21,.0f}")
+    print()
+    met = []
+    for ours, target, peers in TARGETS:
+        if fastest := max(rates.keys() & peers, key=rates.__getitem__, default=None):
+            ratio = rates[ours] / rates[fastest]
+            met.append(ratio >= target)
+            print(f"{f'{ours} / {fastest}':<48}{ratio:>6.2f} (target {target}{'' if met[-1] else ', missed'})")
+    return all(met)
+
+
+def compile_product() -> None:
+    """Bytecode and kernels, as an installation and its first run do."""
+    for package in (alerts, monitor, rampguard, streams):
+        compileall.compile_dir(package.__path__[0], quiet=1)
+    subprocess.run([sys.executable, "-c", "from rampguard.warm_up import warm_up; warm_up()"], check=True)
+    subprocess.run([sys.executable, "-m", "rampguard", "demo"], check=True, stdout=subprocess.DEVNULL)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("events", "units", "experiments", "experiments_per_unit"):
-        parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=getattr(Workload, name))
+    sizes, names = ("events", "units", "experiments", "experiments_per_unit"), ["replay", "serve", "warm", *ENGINES]
+    for size in sizes:
+        parser.add_argument(f"--{size.replace('_', '-')}", type=int, default=getattr(Workload, size))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=["replay", "serve"])
-    options = vars(parser.parse_args())
-    rounds, only = options.pop("rounds"), options.pop("only")
-    workload, met = Workload(**options), []
+    parser.add_argument("--slow-rounds", type=int, default=1, help="for the Python engines")
+    parser.add_argument("--warm-up", type=int, default=600_000, help="events that an engine reads before it is timed")
+    parser.add_argument("--checkpoint-seconds", type=int, default=30, help="how often an engine stores its state")
+    which = "replay or serve beside the plain loop; warm, for serve after a warm-up; or beside that: "
+    parser.add_argument(
+        "--only", nargs="+", choices=names, default=names, metavar="NAME", help=which + ", ".join(ENGINES)
+    )
+    options = parser.parse_args()
+    if min(options.rounds, options.slow_rounds) < 1:
+        parser.error("there must be at least one round")
+    workload, chosen, rates = Workload(**{size: getattr(options, size) for size in sizes}), set(options.only), {}
     print(f"{workload} on {psutil.cpu_count()} cores\n", flush=True)
 
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        plan, events = folder / "reference.yaml", folder / "events.jsonl"
-        plan.write_text(workload.plan())
-        with events.open("wb") as file:
-            file.writelines(record + b"\n" for _, record in workload.records())
-        # Bytecode and kernels are compiled first, as they are by an installation and its first run.
-        for package in (alerts, monitor, rampguard, streams):
-            compileall.compile_dir(package.__path__[0], quiet=1)
-        compile_once = "from rampguard.warm_up import warm_up; warm_up()"
-        subprocess.run([sys.executable, "-c", compile_once], check=True)
-        subprocess.run([sys.executable, "-m", "rampguard", "demo"], check=True, stdout=subprocess.DEVNULL)
-
-        if only != "serve":
-            pair = {"rampguard replay": lambda: replay(plan, events), "plain loop": lambda: plain_loop(events)}
-            met.append(compare(pair, REPLAY_TARGET, workload, rounds))
-        if only != "replay":
-            with (
-                temporary(start_kafka) as kafka,
-                temporary(start_redis) as redis,
-                closing(Deployment(kafka.address, redis.address, folder)) as deployment,
-            ):
-                # One topic keyed by unit, since the plain loop cannot handle disorder.
-                topic = deployment.add_topic("events", 6)
-                deployment.produce((topic, unit, record) for unit, record in workload.records())
-                pair = {
-                    "rampguard serve": lambda: serve(deployment, workload),
-                    "aiokafka and plain loop": lambda: plain_loop(kafka.address, topic, workload.events),
-                }
-                met.append(compare(pair, SERVE_TARGET, workload, rounds))
-    return 0 if all(met) else 1
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that servers and peers are stopped then too
+    compile_product()
+    if "replay" in chosen:
+        rates |= compare_replay(workload, options.rounds)
+    if chosen - {"replay"}:
+        with temporary(start_kafka) as kafka, temporary(start_redis) as redis:
+            if "serve" in chosen:
+                rates |= compare_serve(kafka.address, redis.address, workload, options.rounds)
+            if chosen - {"replay", "serve"}:
+                rates |= compare_engines(kafka.address, redis.address, workload, options)
+    return 0 if summarise(rates) else 1
 
 
 if __name__ == "__main__":
