@@ -47,6 +47,9 @@ class Worker:
                 task.result()
             log.info("draining")
             await self._drain()
+            for task in self._tasks.values():
+                if task.done() and not task.cancelled():
+                    task.result()
         finally:
             stopping.cancel()
             await _step("stopping the jobs", 2, partial(self._stop, *self._tasks))

@@ -8,6 +8,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 import faust
@@ -126,7 +127,13 @@ def _as_daemon(make: Callable[[Any], threading.Thread]) -> Callable[[Any], threa
 
     def make_daemon(service: Any) -> threading.Thread:
         thread = make(service)
-        thread.daemon = True
+        thread.daemon, run = True, thread.run
+
+        def run_quietly() -> None:
+            with suppress(asyncio.CancelledError):  # how it ends if it is stopped while Kafka is away
+                run()
+
+        thread.run = run_quietly  # type: ignore[method-assign]
         return thread
 
     return make_daemon

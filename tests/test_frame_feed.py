@@ -1,6 +1,7 @@
 """Faust on a real broker, stalled or cut off from its group."""
 
 import asyncio
+import threading
 from collections import Counter
 from contextlib import suppress
 
@@ -80,6 +81,21 @@ async def test_a_stalled_partition_is_healed_until_that_no_longer_helps(rig, mon
     await until(rig.running.done, rig.send)
     with pytest.raises(ServiceError, match=r"no frames to the shards \[0.*has not helped"):
         rig.running.result()
+
+
+async def test_a_consumer_that_hangs_for_good_ends_the_worker(rig, monkeypatch):
+    monkeypatch.setattr(stalls, "STALL_SECONDS", 0.5)
+    monkeypatch.setattr(frame_feed, "LEAVE_TIMEOUT", 0.5)
+    monkeypatch.setattr(faust_app, "SESSION_TIMEOUT", 600)  # a slow machine must not make this a lapse instead
+    consumer, released = rig.feed.member.app.consumer._thread, threading.Event()
+    consumer.thread_loop.call_soon_threadsafe(released.wait)
+    try:
+        await until(rig.running.done, rig.send)
+        with pytest.raises(ServiceError, match="does not stop"):
+            rig.running.result()
+    finally:
+        released.set()
+    await until(lambda: not consumer._thread.is_alive())
 
 
 async def test_a_slow_frame_is_no_stall_and_few_frames_wait_behind_it(rig, monkeypatch):
