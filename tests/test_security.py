@@ -102,7 +102,7 @@ def redis_login(tls, port):
 
 
 def settings(given):
-    unused = {"KAFKA": "127.0.0.1:1", "REDIS": "redis://127.0.0.1:1", "TOPICS": "events"}
+    unused = {"KAFKA": f"127.0.0.1:{free_port()}", "REDIS": f"redis://127.0.0.1:{free_port()}", "TOPICS": "events"}
     return Settings.from_environment(prefixed("RAMPGUARD_", unused | given))
 
 
