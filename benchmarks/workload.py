@@ -1,5 +1,7 @@
 """The reference workload: its plan, its events, and their totals by a recount in numpy."""
 
+import json
+import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -15,6 +17,7 @@ METRICS = {
     "clicks": ("count", "click"),
 }
 EXPOSURE_SHARE = 0.4
+_RECORDS_AT_ONCE = 100_000
 
 
 @dataclass
@@ -26,6 +29,9 @@ class Workload:
     experiments: int = 300
     experiments_per_unit: int = 15
     seed: int = 1
+    has_ids: bool = False
+    nested_bytes: int = 0  # of context that no metric uses
+    hot_share: float = 0.0  # of the metric events, from one unit
 
     def __post_init__(self) -> None:
         rng, enrolments = np.random.default_rng(self.seed), self.units * self.experiments_per_unit
@@ -39,6 +45,8 @@ class Workload:
         repeats = rng.integers(0, enrolments, exposures - enrolments)
         self._enrolment = rng.permutation(np.r_[np.arange(enrolments), repeats, np.full(self.events - exposures, -1)])
         anyone = rng.integers(0, self.units, self.events)
+        if self.hot_share:
+            anyone[rng.random(self.events) < self.hot_share] = 0
         self._unit = np.where(self._enrolment < 0, anyone, self._enrolment // self.experiments_per_unit)
         self._name = rng.integers(0, len(EVENTS), self.events)
         self._value = rng.lognormal(3, 1, self.events).round(2)
@@ -55,17 +63,22 @@ class Workload:
 
     def records(self) -> Iterator[tuple[bytes, bytes]]:
         """Unit and JSON, a millisecond apart."""
-        times = np.datetime_as_string(np.datetime64("2026-09-01T10:00:00.000") + np.arange(self.events))
-        experiment, arm = self._experiment.tolist(), self._arm.tolist()
-        columns = (self._unit, self._enrolment, self._name, self._value, times)
-        for unit, enrolment, name, value, time in zip(*(column.tolist() for column in columns), strict=True):
-            if enrolment < 0:
-                own = f'"event":"{EVENTS[name]}","value":{value},"country":"NL"'
-            else:
-                own = (
-                    f'"event":"exposure","experiment":"exp-{experiment[enrolment]}","variant":"{ARMS[arm[enrolment]]}"'
-                )
-            yield b"u%d" % unit, f'{{{own},"unit":"u{unit}","ts":"{time}Z"}}'.encode()
+        context = _context(self.nested_bytes)
+        for first in range(0, self.events, _RECORDS_AT_ONCE):
+            part = np.arange(first, min(first + _RECORDS_AT_ONCE, self.events))
+            times = np.datetime_as_string(np.datetime64("2026-09-01T10:00:00.000") + part)
+            enrolments = self._enrolment[part]
+            exposed = self._experiment[enrolments], self._arm[enrolments]
+            columns = (part, self._unit[part], enrolments, *exposed, self._name[part], self._value[part], times)
+            rows = zip(*(column.tolist() for column in columns), strict=True)
+            for number, unit, enrolment, experiment, arm, name, value, time in rows:
+                if enrolment < 0:
+                    own = f'"event":"{EVENTS[name]}","value":{value},"country":"NL"'
+                else:
+                    own = f'"event":"exposure","experiment":"exp-{experiment}","variant":"{ARMS[arm]}"'
+                if self.has_ids:
+                    own += f',"id":"{uuid.UUID(int=number)}"'
+                yield b"u%d" % unit, f'{{{own},"unit":"u{unit}","ts":"{time}Z"{context}}}'.encode()
 
     def recount(self) -> dict[tuple[str, str], list[float]]:
         """Per experiment and arm: the units, then each metric's mean."""
@@ -84,3 +97,9 @@ class Workload:
             totals = until > after if kind == "conversion" else running[until] - running[after]
             columns.append(np.bincount(cell, totals, 2 * self.experiments) / columns[0])
         return {(f"exp-{n // 2}", ARMS[n % 2]): row for n, row in enumerate(np.column_stack(columns).tolist())}
+
+
+def _context(size: int) -> str:
+    item = {"sku": "A-1029", "name": 'Café "table"', "price": 12.5, "tags": ["a", "b"], "stock": {"left": 3}}
+    items = [item] * (size // len(json.dumps(item)))
+    return f',"context":{json.dumps({"cart": {"items": items}})}' if size else ""

@@ -70,7 +70,7 @@ class Shard:
             self.fold.add(rows, arrived, arrivals)
             self.changes += 1
             self.clock.observe(rows, arrived)
-        if all(frame.partitions.values()) and not self.snapshot:
+        if any(frame.partitions.values()) and not self.snapshot:
             self.fold.forget(min(self.sources.as_of.get(name, 0) for name in self.sources.names()))
         return holes
 

@@ -21,7 +21,7 @@ from streams.installation import Installation
 from streams.positions import Positions
 from streams.records import unpack
 from streams.reports import pack_details, pack_sums
-from streams.runtime import OUTAGES, ServiceError
+from streams.runtime import OUTAGES, ServiceError, wall_clock
 from streams.shard import Shard, Sources
 from streams.shard_store import CHUNKS_PER_REQUEST, ShardLost, ShardStore
 
@@ -40,7 +40,7 @@ class RunningShard:
         self.next_frame: int | None = None
         self.has_news = False
         self.checkpoint_due = 0.0
-        self._published_events = published_events
+        self._published_events, self._claimed_at = published_events, wall_clock()
         self._sums_at = self._details_at = -1  # the shard's `changes` when each was last published
         self._details_due = 0.0
         self._answered: Question | None = None
@@ -70,8 +70,8 @@ class RunningShard:
 
     async def publish(self, question: Question | None) -> None:
         shard, progress = self.shard, self.shard.progress()
-        if progress.events.read < self._published_events:
-            return  # still recovering: statistics never go back
+        if progress.events.read < self._published_events and progress.oldest < self._claimed_at:
+            return  # still recovering: statistics go back only if Kafka has dropped what they covered
         self.has_news = False
         version = f"{self.store.owner}.{shard.changes}"
         fields: dict[str, bytes | str | int] = {
