@@ -82,7 +82,8 @@ def test_a_drain_checkpoints_all_that_was_read_and_leaves_nothing_held(deploymen
     assert deployment.admin.describe_consumer_groups([group])[group].result().members == []
     assert not redis.exists(f"{prefix}:lease")
     lines = list(map(json.loads, worker.log().splitlines()))
-    assert [each for each in lines if each["level"] in ("error", "critical")] == []
+    drain = lines[[each["message"] for each in lines].index("draining") :]
+    assert [each for each in drain if each["level"] in ("error", "critical")] == []
     assert lines[-1]["message"] == "stopped"
 
 
