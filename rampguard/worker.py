@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 
@@ -19,8 +18,6 @@ from streams.runtime import OUTAGES, described, keep_running
 from streams.shard_host import ShardHost
 
 log = logging.getLogger(__name__)
-
-_LAST_PUBLICATION = 0.3  # seconds; shards publish ten times a second
 
 
 class Worker:
@@ -88,7 +85,7 @@ class Worker:
 
     async def _checkpoint(self) -> None:
         await self._feed.close()
-        await asyncio.gather(self._host.checkpoint(due_by=math.inf), asyncio.sleep(_LAST_PUBLICATION))
+        await self._host.hand_over()
 
     async def _leave(self) -> None:
         self._tasks["the frame feed"].cancel()

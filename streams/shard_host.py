@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable, Iterator, Set
 from contextlib import ExitStack, contextmanager, suppress
@@ -21,7 +22,7 @@ from streams.installation import Installation
 from streams.positions import Positions
 from streams.records import unpack
 from streams.reports import pack_details, pack_sums
-from streams.runtime import OUTAGES, ServiceError, wall_clock
+from streams.runtime import OUTAGES, ServiceError, described, wall_clock
 from streams.shard import Shard, Sources
 from streams.shard_store import CHUNKS_PER_REQUEST, ShardLost, ShardStore
 
@@ -54,7 +55,11 @@ class RunningShard:
             # Copying forgets which units have changed, so the next checkpoint must be whole even if it is cut short.
             self.checkpointer, self.checkpoint_due = Checkpointer(), 0.0
             self.shard = await carried_over(shard, layout)
-        self.shard.changes, self._details_due, self.has_news = shard.changes + 1, 0.0, True
+        self.shard.changes = shard.changes + 1
+        self.publish_all_next()
+
+    def publish_all_next(self) -> None:
+        self._details_due, self.has_news = 0.0, True
 
     async def checkpoint(self, changing: asyncio.Lock) -> None:
         """Frames are folded while the chunks are stored. After a failure, the next checkpoint is a whole one."""
@@ -108,7 +113,7 @@ class ShardHost:
         self._positions = Positions(site)
         self._running: dict[int, RunningShard] = {}
         self._news = asyncio.Event()
-        self._checkpointing = asyncio.Lock()
+        self._publishing, self._checkpointing = asyncio.Lock(), asyncio.Lock()
         self._paused_until = 0.0
 
     async def on_frame(self, number: int, offset: int, value: bytes) -> None:
@@ -123,7 +128,7 @@ class ShardHost:
                     await self._fill_gap(number, running, running.next_frame, offset)
                 await self._apply(number, running, offset, value)
         except (ShardLost, *OUTAGES) as error:
-            log.warning("shard %d is waiting for Redis or Kafka: %r", number, error)
+            log.warning("shard %d is waiting for Redis or Kafka: %s", number, described(error))
             self._paused_until = time.monotonic() + 1
 
     async def keep_following_plan(self) -> None:
@@ -138,28 +143,38 @@ class ShardHost:
 
     async def keep_publishing(self) -> None:
         question, inquiry_due = None, 0.0
-
-        async def publish(number: int, running: RunningShard) -> None:
-            with self._dropping_on_failure(number, running):
-                await running.publish(question)
-
         while True:
             await self._news.wait()
             self._news.clear()
             started = time.monotonic()
-            await asyncio.gather(*(publish(*each) for each in self._still_owned() if each[1].has_news))
+            await self._publish(question)
             if started >= inquiry_due:
                 inquiry_due = started + INQUIRY_INTERVAL
                 with suppress(*OUTAGES):
                     question = await Inquiry(self._site, self._layout()).open_question()
             await asyncio.sleep(PUBLISH_INTERVAL)
 
+    async def hand_over(self) -> None:
+        """Leave Redis all that has been folded."""
+        for _, running in self._still_owned():
+            running.publish_all_next()
+        await self._publish(None)
+        await self._checkpoint(due_by=math.inf)
+
+    async def _publish(self, question: Question | None) -> None:
+        async def publish(number: int, running: RunningShard) -> None:
+            with self._dropping_on_failure(number, running):
+                await running.publish(question)
+
+        async with self._publishing:
+            await asyncio.gather(*(publish(*each) for each in self._still_owned() if each[1].has_news))
+
     async def keep_checkpointing(self) -> None:
         while True:
             await asyncio.sleep(min(1.0, self._checkpoint_interval))
-            await self.checkpoint(due_by=time.monotonic())
+            await self._checkpoint(due_by=time.monotonic())
 
-    async def checkpoint(self, due_by: float) -> None:
+    async def _checkpoint(self, due_by: float) -> None:
         async with self._checkpointing:
             for number, running in self._still_owned():
                 if running.next_frame is not None and running.checkpoint_due <= due_by:
@@ -167,7 +182,7 @@ class ShardHost:
                     try:
                         await running.checkpoint(self._changing)
                     except (ShardLost, *OUTAGES) as error:
-                        log.warning("shard %d could not store its checkpoint: %r", number, error)
+                        log.warning("shard %d could not store its checkpoint: %s", number, described(error))
                         with suppress(*OUTAGES):
                             await running.store.discard_uncommitted()
 
@@ -185,7 +200,7 @@ class ShardHost:
                 del self._running[number]
             if not isinstance(error, (ShardLost, *OUTAGES)):
                 raise
-            log.warning("shard %d will be recovered from its checkpoint: %r", number, error)
+            log.warning("shard %d will be recovered from its checkpoint: %s", number, described(error))
 
     async def _recover(self, number: int) -> RunningShard:
         store, checkpointer = ShardStore(self._site, number), Checkpointer()
