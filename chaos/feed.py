@@ -39,12 +39,12 @@ class Feed:
         self.events.append(event)
         self._producer.produce(self.topic_of(event), value, key, on_delivery=partial(self._note, event), **options)
 
-    def send_old(self, events: Iterable[Event], **options: int) -> None:
-        """With the events' own times as Kafka's timestamps."""
+    def send_old(self, events: Iterable[Event], wait: float, **options: int) -> None:
+        """With the events' own times as Kafka's timestamps. Batches merge if Kafka takes longer than `wait`."""
         for _, batch in groupby(sorted(events, key=lambda each: each.ts), lambda each: each.ts // _BATCH_SPAN):
             for event in batch:
                 self.send(event, timestamp=int(1000 * event.ts), **options)
-            self._producer.flush(0.002)
+            self._producer.flush(wait)
 
     def _note(self, event: Event, error: KafkaError | None, _: Message) -> None:
         if error:

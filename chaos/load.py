@@ -34,7 +34,7 @@ class Load:
         rng, start = self._rng, self._cast.history_start
         # Alone and on one partition, so that the ramps' first holds run from exactly this time.
         pioneers = [self._exposure(name, start, self._flags[name].split) for name in self._cast.ramps * 100]
-        self._feed.send_old(pioneers, partition=0)
+        self._feed.send_old(pioneers, wait=60, partition=0)
 
         def cohort(size: int) -> list[Exposure]:
             return [self._exposure(STEADY, start + HOUR / 2 + rng.uniform(0, BACKLOG), EVEN) for _ in range(size)]
@@ -44,7 +44,7 @@ class Load:
         self._unlogged = [cohort(_BACKLOG_UNITS) for _ in range(exposure_backlogs)]
         buyers = itertools.chain(self._veterans, *self._unlogged)
         purchases = [each for buyer in buyers for each in self._purchases(buyer.unit, buyer.ts + 1, _CONVERSION)]
-        self._feed.send_old([*self._veterans, *purchases])
+        self._feed.send_old([*self._veterans, *purchases], wait=60)
         self._feed.flush()
 
     def begin_harm(self) -> None:
@@ -63,7 +63,7 @@ class Load:
             else:
                 for veteran in self._rng.sample(self._veterans, _BACKLOG_UNITS):
                     old += self._purchases(veteran.unit, now - self._rng.uniform(0, BACKLOG), 1)
-            self._feed.send_old(each._replace(sent=now) for each in old)
+            self._feed.send_old((each._replace(sent=now) for each in old), wait=0.002)
             for event in self._withheld.pop(topic):
                 self._feed.send(event)
 

@@ -30,8 +30,9 @@ from streams.inquiry import Inquiry
 from streams.installation import Installation
 from streams.runtime import keep_running
 
-POLL_INTERVAL = 0.05  # seconds, like the next two
+POLL_INTERVAL = 0.05  # seconds, like the next three
 CHORE_INTERVAL = 1.0
+DEFERENCE = 6.0  # longer than the pause before the leader tries Redis again
 # Each new stage keeps all verdicts back for a moment, and some verdicts need seconds without such a break.
 STEP_INTERVAL, STEPS_AT_ONCE = 5.0, 5
 
@@ -49,11 +50,16 @@ class Leader:
         self._archiving: asyncio.Task[None] | None = None
         self._next_steps_at = 0.0
         self._acted_on = 0  # the log's length
+        self._was_standing_by = False
 
     async def run(self) -> None:
+        """Raises at an outage. Redis may come back without decisions that only the leader knows, so it goes first."""
+        await self._site.check_still_stored()
+        defer_until = time.monotonic() + DEFERENCE * self._was_standing_by
         while True:
+            self._was_standing_by = time.monotonic() < defer_until or not await self._lease.hold()
+            await (self._stand_by() if self._was_standing_by else self._lead())
             await self._site.check_still_stored()
-            await (self._lead() if await self._lease.hold() else self._stand_by())
 
     async def step_down(self) -> None:
         await self.outbox.wait(seconds=2)
