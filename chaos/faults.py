@@ -74,6 +74,13 @@ def _restart_broker(world: World, it: Injection) -> None:
     world.kafka.start()
 
 
+def _freeze_broker(world: World, it: Injection) -> None:
+    """Fetches hang, at times for longer than their timeout."""
+    world.kafka.process.send_signal(signal.SIGSTOP)
+    _stay_blind(it, 3, 20)
+    world.kafka.process.send_signal(signal.SIGCONT)
+
+
 def _restart_redis(world: World, it: Injection) -> None:
     world.redis.stop(signal.SIGTERM)
     _stay_blind(it, 0, 4)
@@ -150,6 +157,7 @@ FAULTS = {
     "worker-joins": Fault(_join, "workers"),
     "worker-leaves": Fault(_leave, "workers"),
     "broker-restart": Fault(_restart_broker, "kafka"),
+    "broker-frozen": Fault(_freeze_broker, "kafka"),
     "redis-restart": Fault(_restart_redis, "redis"),
     "redis-crash": Fault(_crash_redis, "redis"),
     "redis-frozen": Fault(_freeze_redis, "redis"),

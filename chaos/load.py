@@ -24,26 +24,21 @@ class Load:
         self.harming: list[str] = []
         self._rng, self._numbers = random.Random(f"{seed} load"), itertools.count()
         self._veterans: list[Exposure] = []
-        self._unlogged: list[list[Exposure]] = []  # for each backlog of exposures
+        self._backlog: list[Event] = []
         self._due: list[tuple[float, int, Event]] = []
         self._withheld: dict[str, list[Event]] = {}  # by topic
         self._lock, self._stopping = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._run)
 
-    def write_history(self, exposure_backlogs: int) -> None:
-        rng, start = self._rng, self._cast.history_start
+    def write_history(self) -> None:
+        start = self._cast.history_start
         # Alone and on one partition, so that the ramps' first holds run from exactly this time.
         pioneers = [self._exposure(name, start, self._flags[name].split) for name in self._cast.ramps * 100]
         self._feed.send_old(pioneers, wait=60, partition=0)
-
-        def cohort(size: int) -> list[Exposure]:
-            return [self._exposure(STEADY, start + HOUR / 2 + rng.uniform(0, BACKLOG), EVEN) for _ in range(size)]
-
-        self._veterans = cohort(_VETERANS)
-        # What these bought was logged on time, and their exposures are stuck on the way.
-        self._unlogged = [cohort(_BACKLOG_UNITS) for _ in range(exposure_backlogs)]
-        buyers = itertools.chain(self._veterans, *self._unlogged)
-        purchases = [each for buyer in buyers for each in self._purchases(buyer.unit, buyer.ts + 1, _CONVERSION)]
+        self._veterans = self._cohort(_VETERANS, start + HOUR / 2)
+        purchases = [
+            each for buyer in self._veterans for each in self._purchases(buyer.unit, buyer.ts + 1, _CONVERSION)
+        ]
         self._feed.send_old([*self._veterans, *purchases], wait=60)
         self._feed.flush()
 
@@ -51,19 +46,24 @@ class Load:
         self.harming = self._cast.harmful[: len(self.harming) + 1]
 
     def withhold(self, topic: str) -> None:
+        """As if nothing had got through for six hours."""
         with self._lock:
-            self._withheld[topic] = []
+            now, self._withheld[topic] = time.time(), []
+            if topic == self._feed.exposures:
+                self._backlog = [*self._cohort(_BACKLOG_UNITS, now - BACKLOG - 1)]
+                # These buy before their exposures arrive. A purchase from before `lateness` may or may not count.
+                for late in self._backlog:
+                    for purchase in self._purchases(late.unit, now, _HARMED_CONVERSION):
+                        self._feed.send(purchase)
+            else:
+                buyers = self._rng.sample(self._veterans, _BACKLOG_UNITS)
+                times = ((buyer.unit, now - self._rng.uniform(0, BACKLOG)) for buyer in buyers)
+                self._backlog = [each for unit, ts in times for each in self._purchases(unit, ts, 1)]
 
     def release_backlog(self, topic: str) -> None:
         """Six hours of old events, then the live ones that waited behind them."""
         with self._lock:
-            now, old = time.time(), list[Event]()
-            if topic == self._feed.exposures:
-                old += self._unlogged.pop()
-            else:
-                for veteran in self._rng.sample(self._veterans, _BACKLOG_UNITS):
-                    old += self._purchases(veteran.unit, now - self._rng.uniform(0, BACKLOG), 1)
-            self._feed.send_old((each._replace(sent=now) for each in old), wait=0.002)
+            self._feed.send_old(self._backlog, wait=0.002)
             for event in self._withheld.pop(topic):
                 self._feed.send(event)
 
@@ -104,11 +104,14 @@ class Load:
                 is_harmed = name in self.harming and exposure.variant == "treatment"
                 yield from self._purchases(exposure.unit, now + 0.01, _HARMED_CONVERSION if is_harmed else _CONVERSION)
 
+    def _cohort(self, size: int, start: float) -> list[Exposure]:
+        return [self._exposure(STEADY, start + self._rng.uniform(0, BACKLOG), EVEN) for _ in range(size)]
+
     def _exposure(self, experiment: str, ts: float, split: Mapping[str, float]) -> Exposure:
         [variant] = self._rng.choices(list(split), list(split.values()))
-        return Exposure(f"{self._seed}-{next(self._numbers)}", round(ts, 3), ts, experiment, variant)
+        return Exposure(f"{self._seed}-{next(self._numbers)}", round(ts, 3), experiment, variant)
 
     def _purchases(self, unit: str, ts: float, chance: float) -> Iterator[Purchase]:
         for _ in range(self._rng.randint(1, 3) if self._rng.random() < chance else 0):
-            purchase = Purchase(unit, round(ts, 3), ts, next(self._numbers), self._rng.randint(1, 9999) / 100)
+            purchase = Purchase(unit, round(ts, 3), next(self._numbers), self._rng.randint(1, 9999) / 100)
             yield from [purchase] * (2 if self._rng.random() < 0.1 else 1)

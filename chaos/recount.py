@@ -9,7 +9,6 @@ from typing import NamedTuple
 class Exposure(NamedTuple):
     unit: str
     ts: float
-    sent: float
     experiment: str
     variant: str
 
@@ -17,7 +16,6 @@ class Exposure(NamedTuple):
 class Purchase(NamedTuple):
     unit: str
     ts: float
-    sent: float
     id: int
     value: float
 
@@ -36,7 +34,7 @@ class Recount(NamedTuple):
     arms: dict[tuple[str, str], Arm]  # by experiment and variant
 
 
-def recount(events: Sequence[Event], starts: dict[str, float], lateness: float) -> Recount:
+def recount(events: Sequence[Event], starts: dict[str, float]) -> Recount:
     """`starts` names the experiments to count, each with the start of its last stage."""
     purchases: dict[str, dict[int, Purchase]] = defaultdict(dict)
     first: dict[tuple[str, str], Exposure] = {}
@@ -52,7 +50,7 @@ def recount(events: Sequence[Event], starts: dict[str, float], lateness: float) 
     baskets: dict[tuple[str, str], list[list[float]]] = defaultdict(list)
     for exposure in first.values():
         own = purchases[exposure.unit].values()
-        claimed = [each.value for each in own if each.ts >= exposure.ts and each.sent >= exposure.sent - lateness]
+        claimed = [each.value for each in own if each.ts >= exposure.ts]
         baskets[exposure.experiment, exposure.variant].append(claimed)
     return Recount(len(events), duplicates, {key: _arm(units) for key, units in baskets.items()})
 

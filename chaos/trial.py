@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from chaos.cast import LATENESS, STAGED, STEADY
+from chaos.cast import STAGED, STEADY
 from chaos.checks import Outcome, decisions_are_delivered
 from chaos.faults import FAULTS, Injection, is_fair_takeover
 from chaos.recount import recount
@@ -26,7 +26,7 @@ class Trial(NamedTuple):
 def run_trial(folder: Path, seed: int, episodes: list[list[Injection]], tell: Callable[[str], None]) -> Trial:
     injections, stuck = [it for episode in episodes for it in episode], []
     with ExitStack() as stack:
-        world = World(stack, folder, seed, [it.fault for it in injections])
+        world = World(stack, folder, seed, len(injections))
         world.await_calm()
         for number, episode in enumerate(episodes):
             names, began = " + ".join(it.fault for it in episode), time.time()
@@ -70,7 +70,7 @@ def _has_played_out(world: World) -> bool:
 def _collect(world: World, injections: list[Injection], patience: float) -> Outcome:
     ended = time.time()
     starts = dict.fromkeys([STEADY, *world.load.harming], 0.0) | {STAGED: world.cast.second_stage}
-    expected = recount(world.feed.events, starts, LATENESS)
+    expected = recount(world.feed.events, starts)
 
     def outcome() -> Outcome:
         return Outcome(

@@ -26,7 +26,7 @@ _COMPILE = "from rampguard.warm_up import warm_up; warm_up()"
 
 
 class World:
-    def __init__(self, stack: ExitStack, folder: Path, seed: int, faults: list[str]) -> None:
+    def __init__(self, stack: ExitStack, folder: Path, seed: int, faults: int) -> None:
         with subprocess.Popen([sys.executable, "-c", _COMPILE]):  # once, and not in every worker
             self.kafka = stack.enter_context(closing(OwnKafka(folder)))
         self.redis = stack.enter_context(closing(OwnRedis(folder)))
@@ -36,11 +36,11 @@ class World:
         settings = {"RAMPGUARD_CHECKPOINT_SECONDS": "5", "RAMPGUARD_SHARDS": str(SHARDS)}
         self.deployment.environment = settings | {"HOOK_SECRET": SECRET}
 
-        self.cast = Cast(time.time(), len(faults))
+        self.cast = Cast(time.time(), faults)
         self.hook.flags |= {name: HookedFlag(True, split) for name, split in self.cast.first_splits().items()}
         self.feed = Feed(self.deployment, timed=self.cast.ramps)
         self.load = stack.enter_context(closing(Load(self.cast, self.feed, self.hook.flags, seed)))
-        self.load.write_history(faults.count("backlog-exposures"))
+        self.load.write_history()
         self.load.start()
         plan = self.cast.plan(self.hook.url, {name: each.url for name, each in self.receivers.items()})
         self.fleet = stack.enter_context(closing(Fleet(self.deployment, plan, _WORKERS)))
