@@ -5,7 +5,7 @@ import itertools
 import random
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from chaos.cast import BACKLOG, EVEN, HOUR, STAGED, STEADY, Cast
 from chaos.feed import Feed
@@ -24,7 +24,7 @@ class Load:
         self.harming: list[str] = []
         self._rng, self._numbers = random.Random(f"{seed} load"), itertools.count()
         self._veterans: list[Exposure] = []
-        self._backlog: list[Event] = []
+        self._backlog: Sequence[Event] = []
         self._due: list[tuple[float, int, Event]] = []
         self._withheld: dict[str, list[Event]] = {}  # by topic
         self._lock, self._stopping = threading.Lock(), threading.Event()
@@ -50,7 +50,7 @@ class Load:
         with self._lock:
             now, self._withheld[topic] = time.time(), []
             if topic == self._feed.exposures:
-                self._backlog = [*self._cohort(_BACKLOG_UNITS, now - BACKLOG - 1)]
+                self._backlog = self._cohort(_BACKLOG_UNITS, now - BACKLOG - 1)
                 # These buy before their exposures arrive. A purchase from before `lateness` may or may not count.
                 for late in self._backlog:
                     for purchase in self._purchases(late.unit, now, _HARMED_CONVERSION):

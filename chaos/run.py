@@ -38,8 +38,8 @@ def report(trial: Trial) -> bool:
     made = Counter(f"{each['action']} ({each['cause']})" for each in outcome.log if each["action"] != "reload")
     print(f"Events: {outcome.expected.read:,}, with {outcome.expected.duplicates:,} duplicates")
     print(f"Decisions: {', '.join(f'{count:,} {kind}' for kind, count in sorted(made.items()))}")
-    for words in trial.exits:
-        print(f"A worker exited and was started again: {words[:300]}")
+    for words, count in Counter(trial.exits).items():
+        print(f"Workers that exited and were started again: {count}, with: {words[:300]}")
     print()
     results = {"Every fault heals by itself": trial.stuck} | {
         name: list(each(outcome)) for name, each in CHECKS.items()

@@ -1,5 +1,6 @@
 """One run: inject the faults under load, let things settle, and collect what is left."""
 
+import json
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ from chaos.checks import Outcome, decisions_are_delivered
 from chaos.faults import FAULTS, Injection, is_fair_takeover
 from chaos.recount import recount
 from chaos.world import PATIENCE, World
-from devtools.deployment import eventually
+from devtools.deployment import Worker, eventually
 
 _TIME_FOR_VERDICTS = 4  # seconds; a mismatch is called only once it has lasted for three
 
@@ -44,7 +45,15 @@ def run_trial(folder: Path, seed: int, episodes: list[list[Injection]], tell: Ca
         world.load.close()
         world.feed.flush()
         outcome = _collect(world, injections, 0 if stuck else PATIENCE)
-        return Trial(outcome, stuck, [each.log().strip().rpartition("\n")[2] for each in world.fleet.unprompted_exits])
+        return Trial(outcome, stuck, [_last_words(each) for each in world.fleet.unprompted_exits])
+
+
+def _last_words(worker: Worker) -> str:
+    line = worker.log().strip().rpartition("\n")[2]
+    try:
+        return json.loads(line)["message"]
+    except ValueError:
+        return line
 
 
 def _play(world: World, episode: list[Injection]) -> None:

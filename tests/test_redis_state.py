@@ -13,11 +13,13 @@ from redis.exceptions import OutOfMemoryError
 
 from devtools.servers import start_redis, temporary
 from monitor.evidence import Freshness
+from monitor.layout import Layout
 from monitor.plan_file import parse_plan
 from monitor.quantities import SECOND
 from monitor.rows import EventCounts
 from monitor.standing import Standing
 from rampguard import controls
+from rampguard.leader import Leader
 from streams import decision_log
 from streams.decision_log import DecisionLog, Lease
 from streams.frames import Position
@@ -352,3 +354,26 @@ async def test_data_stops_being_current_between_refreshes_and_a_stalled_partitio
     board.freshness = Freshness("stale", "t/0 is behind", comparable=False)
     await seen.refresh()
     assert seen.freshness == Freshness("stale", "t/1 cannot be read (no leader)", comparable=False)
+
+
+async def test_after_an_outage_a_standby_leaves_the_free_lease_to_the_leader_for_a_while(site, monkeypatch):
+    async def fail_as(role):
+        raise ConnectionError(role)
+
+    async def next_role(worker):
+        with pytest.raises(ConnectionError) as outage:
+            await worker.run()
+        return str(outage.value)
+
+    monkeypatch.setattr(decision_log, "LEASE_SECONDS", 600)
+    monkeypatch.setattr(Leader, "_lead", lambda _: fail_as("leader"))
+    monkeypatch.setattr(Leader, "_stand_by", lambda _: fail_as("standby"))
+    seen = SimpleNamespace(board=SimpleNamespace(layout=Layout(parse_plan(plan()))), decisions=leader(site)[0])
+    first, second = Leader(site, seen, None), Leader(site, seen, None)
+    assert [await next_role(each) for each in (first, second)] == ["leader", "standby"]
+    await site.redis.delete(site.key("lease"))
+    assert [await next_role(each) for each in (second, first)] == ["standby", "leader"]
+
+    await site.redis.delete(site.key("lease"))
+    monkeypatch.setattr("rampguard.leader.DEFERENCE", 0)
+    assert await next_role(second) == "leader"

@@ -159,26 +159,6 @@ def test_every_kind_of_metric_and_the_segments_outlast_a_kill(deployment, topics
     assert "Traceback" not in worker.log()
 
 
-def test_two_workers_share_the_load_and_one_takes_over(deployment, topics, receiver):
-    events = traffic(seed=6)
-    third = len(events) // 3
-    first = deployment.serve(PLAN + receiver.in_plan())
-    deployment.produce(messages(events[:third], *topics))
-    first.status_after(third)
-    second = deployment.serve(PLAN + receiver.in_plan())
-    eventually(lambda: "is running" in second.log(), explain=second.log)
-
-    deployment.produce(messages(events[third : 2 * third], *topics))
-    first.kill()
-    deployment.produce(messages(events[2 * third :], *topics))
-
-    assert_totals(second.status_after(len(events)), events)
-    status = second.status_when(lambda now: now["experiments"]["harmful"]["state"] == "aborted")
-    assert actions(status["experiments"]["harmful"]).count(("abort", "guardrail")) == 1
-    eventually(lambda: receiver.decisions("abort"))
-    assert len({each["id"] for each in receiver.decisions("abort")}) == 1
-
-
 def test_a_decision_outlives_a_crash_before_its_delivery(deployment, topics, receiver):
     receiver.answering.clear()
     harm = visitors(2000, {"control": 0.4, "treatment": 0.1}, seed=1)
@@ -332,6 +312,30 @@ def test_a_source_topic_made_anew_or_cut_short_is_followed(deployment):
     worker = deployment.serve(plan())
     assert_matches(worker.status_after(len(kept))["experiments"]["e"], unit_totals(kept, "e", ARMS, METRICS))
     assert series(worker)["rampguard_records_lost_total",] == len(parts[2])
+
+
+def test_a_shard_whose_records_are_gone_publishes_the_rest_and_pages_once(deployment, receiver):
+    topic, text = deployment.add_topic("events", 1), plan() + receiver.in_plan()
+    saved, gone, kept = (visitors(n, dict.fromkeys(ARMS, 0.3), seed=n, prefix=f"{n}-") for n in (500, 900, 100))
+    deployment.produce(messages(saved, topic, topic))
+    worker = deployment.serve(text)
+    worker.status_after(len(saved))
+    assert worker.stop() == 0
+
+    # As if a worker had published more, and died before its next checkpoint.
+    for shard in range(4):
+        deployment.redis.hset(f"{{{deployment.name}}}:shard:{shard}", "events", len(saved + gone + kept))
+    deployment.produce(messages(gone + kept, topic, topic))
+    next(iter(deployment.admin.delete_records([TopicPartition(topic, 0, len(saved + gone))]).values())).result()
+    worker = deployment.serve(text)
+    [hold] = eventually(lambda: [each for each in receiver.decisions() if each["cause"] == "lost"], explain=worker.log)
+    assert f"{len(gone):,} records" in hold["reason"]
+    status = worker.status_after(len(saved + kept))
+    assert_matches(status["experiments"]["e"], unit_totals(saved + kept, "e", ARMS, METRICS))
+
+    worker.post("/api/v1/experiments/e/resume", {})
+    time.sleep(1.5)
+    assert actions(worker.status()["experiments"]["e"]) == [("hold", "lost"), ("resume", "lost")]
 
 
 def test_stages_follow_the_stream_when_it_is_ahead_of_the_clock(deployment, topics):
