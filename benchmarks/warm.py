@@ -42,12 +42,13 @@ class WarmTrial:
             closing(Deployment(self._kafka, self._redis, Path(folder))) as deployment,
         ):
             topic = deployment.add_topic("events", PARTITIONS)
-            deployment.produce((topic, unit, record) for unit, record in self._warm_up)
+            # In a transaction too, so that a JVM compiles the paths that the workload will take.
+            _produce_uncommitted(deployment, topic, self._warm_up).commit_transaction()
             with closing(start(deployment, self._checkpoint_seconds)) as contender:
                 contender.totals_after(len(self._warm_up))
                 # Long enough to store the warm-up's state, which would otherwise be charged to the workload.
                 rested = time.monotonic() + self._checkpoint_seconds + 2
-                producer = self._produce_uncommitted(deployment, topic)
+                producer = _produce_uncommitted(deployment, topic, self._records)
                 time.sleep(max(0, rested - time.monotonic()))
 
                 redis_before, meter = redis_seconds(deployment), Meter(contender.process.pid)
@@ -55,17 +56,6 @@ class WarmTrial:
                 totals = contender.totals_after(len(self._warm_up) + len(self._records))
                 seconds = meter.stop(contender.log)
                 return seconds + (redis_seconds(deployment) - redis_before if uses_redis else 0), totals
-
-    def _produce_uncommitted(self, deployment: Deployment, topic: str) -> Producer:
-        producer = deployment.producer(**{"transactional.id": deployment.name, "transaction.timeout.ms": 900_000})
-        producer.init_transactions()
-        producer.begin_transaction()
-        for count, (unit, record) in enumerate(self._records):
-            producer.produce(topic, record, unit)
-            if count % 20_000 == 0:
-                producer.flush()
-        producer.flush()
-        return producer
 
 
 class Meter:
@@ -97,6 +87,18 @@ class Meter:
                 if "CompilerThre" in Path(f"/proc/{self._process.pid}/task/{thread.id}/comm").read_text():
                     seconds += thread.user_time + thread.system_time
         return seconds
+
+
+def _produce_uncommitted(deployment: Deployment, topic: str, records: list[tuple[bytes, bytes]]) -> Producer:
+    producer = deployment.producer(**{"transactional.id": deployment.name, "transaction.timeout.ms": 900_000})
+    producer.init_transactions()
+    producer.begin_transaction()
+    for count, (unit, record) in enumerate(records):
+        producer.produce(topic, record, unit)
+        if count % 20_000 == 0:
+            producer.flush()
+    producer.flush()
+    return producer
 
 
 def _earlier_and_apart(warm_up: Workload) -> Iterator[tuple[bytes, bytes]]:
