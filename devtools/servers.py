@@ -64,7 +64,7 @@ def start_kafka(folder: Path, port: int, detach: bool = False, more: str = "") -
 
 def start_redis(folder: Path, port: int, detach: bool = False, more: Sequence[str] = ()) -> Server:
     command = [program("redis-server"), "--bind", "127.0.0.1", "--port", str(port), "--dir", str(folder)]
-    command += ["--save", "", "--appendonly", "yes", *more]
+    command += ["--save", "", "--appendonly", "yes", "--rdbcompression", "no", *more]
     process = launch(command, folder / "redis.log", "Ready to accept connections", detach)
     return Server(f"redis://127.0.0.1:{port}", process)
 

@@ -1,6 +1,8 @@
 """A plan's measures and series, numbered, and what each event does to them."""
 
+import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -41,7 +43,11 @@ class Catalogue:
         ordered = sorted(used, key=lambda measure: (bool(measure.terms), measure.name))
         self.measures = {measure: index for index, measure in enumerate(ordered)}
         # Tracks are what a unit keeps whichever experiments it is in: its history, and its window totals.
-        self.tracks = [measure for measure in ordered if measure in tracked and not measure.terms]
+        # They are kept before any ceiling, so a conversion shares its count's.
+        self._tracked = {
+            each: replace(each, ceiling=math.inf) for each in ordered if each in tracked and not each.terms
+        }
+        self.tracks = list(dict.fromkeys(self._tracked.values()))
         self.tracked_tails = [measure for measure in self.tracks if measure.kind == TAIL]
         self.selectors = list(dict.fromkeys(measure.selector for measure in ordered if measure.selector))
 
@@ -56,12 +62,13 @@ class Catalogue:
             selectors.append((firsts[0], len(steps), firsts[1], len(updates)))
 
         terms: list[tuple[int, float]] = []
-        measures = []
+        measures, feeders = [], {track: each for each, track in self._tracked.items()}.values()
         for each in self.measures:
             first_term = len(terms)
             terms += [(self.measures[part], weight) for part, weight in each.terms]
-            track, values = _position(each, self.tracks), _position(each, self.tracked_tails)
-            measures.append((each.kind, each.window, track, first_term, len(terms), values, each.ceiling, each.q))
+            track, values = _position(self._tracked.get(each), self.tracks), _position(each, self.tracked_tails)
+            tracking = (track, each in feeders)
+            measures.append((each.kind, each.window, *tracking, first_term, len(terms), values, each.ceiling, each.q))
         series = [(self.measures[s.x], self.measures[s.y] if s.y else -1, self.window_rows[s]) for s in self.series]
         return {
             "selectors": np.array(selectors, SELECTOR),
@@ -73,5 +80,5 @@ class Catalogue:
         }
 
 
-def _position(measure: Measure, among: list[Measure]) -> int:
+def _position(measure: Measure | None, among: list[Measure]) -> int:
     return among.index(measure) if measure in among else -1

@@ -25,8 +25,9 @@ _LOOKAHEAD = 3  # rows
 
 
 class Fold:
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
+    def __init__(self, layout: Layout, may_stall: bool = False) -> None:
+        """With `may_stall`, it saves time overall by pausing now and then for as long as a large copy takes."""
+        self.layout, self._may_stall = layout, may_stall
         self.state = empty_state(layout)
         self.segments = Segments(layout.plan.segments)
         self._arrivals: deque[tuple[int, int]] = deque()  # events below this number came by this time
@@ -50,7 +51,7 @@ class Fold:
     def tidy(self) -> None:
         """Do what a kernel stopped for and cannot do itself."""
         state = self.state
-        roomy = units.with_room(state.units, *self._oldest_needed()), recent.with_room(state.recent)
+        roomy = units.with_room(state.units, *self._oldest_needed()), recent.with_room(state.recent, self._may_stall)
         if roomy[0] is not state.units or roomy[1] is not state.recent:
             self.state = replace(state, units=roomy[0], recent=roomy[1])
         if state.moves.has_spoiled_sums[0]:

@@ -33,7 +33,7 @@ ROWS_TO_CHECK_CLOCKS = 200_000
 class History:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.fold = Fold(layout)
+        self.fold = Fold(layout, may_stall=True)
         self.judge = Judge(layout)
         self.now = ALWAYS
         self.fold.state.pace["units_due"] = self.fold.state.pace["events_due"] = 1

@@ -16,8 +16,8 @@ from monitor.rows import IS_COPY, ROW
 
 EXTENT = record_type("oldest next has_ids")
 _SMALLEST = table_size(1000)
-# Copying a ring of more rows than the first would stall the worker, so it then takes address space for the second.
-_LARGEST_COPIED, _VAST = 1 << 19, 1 << 25
+# Copying a ring of more rows than the first would stall a worker, so it then takes address space for the second.
+_LARGEST_COPIED, _VAST = 1 << 15, 1 << 25
 _RELEASED_TOGETHER = 1 << 18  # rows; whole huge pages of every column
 
 
@@ -45,11 +45,12 @@ def has_room(recent: Recent) -> bool:
     return bool(count < len(recent.rows) and count * extent.has_ids < 2 * len(recent.ids))
 
 
-def with_room(recent: Recent) -> Recent:
+def with_room(recent: Recent, may_stall: bool) -> Recent:
     oldest, following, has_ids = recent.extent[0].item()
     count = following - oldest
     if count >= len(recent.rows):
-        grown = replace(recent, **_empty_ring(2 * count if count < _LARGEST_COPIED else max(2 * count, _VAST)))
+        size = 4 * count if count < _LARGEST_COPIED or may_stall else _VAST
+        grown = replace(recent, **_empty_ring(size if size < _VAST else max(_VAST, 2 * count)))
         _copy_events(recent, grown)
         recent = grown
     if has_ids and (count >= 2 * len(recent.ids) or 16 * max(count, _SMALLEST) < len(recent.ids)):
@@ -62,7 +63,7 @@ def forget_before(recent: Recent, oldest: int) -> None:
     """A large ring gives back the memory behind `oldest`, unless it has come round to that again."""
     before, following, _ = recent.extent[0].item()
     recent.extent["oldest"], size, step = oldest, len(recent.rows), _RELEASED_TOGETHER
-    if size > _LARGEST_COPIED:
+    if size >= _VAST:
         for first in range(before - before % step, oldest - step + 1, step):
             if first + size >= following:
                 for column in (recent.rows, recent.previous, recent.previous_id):

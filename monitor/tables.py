@@ -21,7 +21,7 @@ GROSS_HARM = 0.5  # aborts even while the flag is settling; a denominator that f
 RULES = record_type("history rate_limit rate_period lateness")
 SUBJECT = record_type("key experiment selector")
 SELECTOR = record_type("first_step end_step first_update end_update")
-MEASURE = record_type("kind window track first_term end_term values", "ceiling q")
+MEASURE = record_type("kind window track feeds_track first_term end_term values", "ceiling q")
 TERM = record_type("measure", "weight")
 # `rows` is how many rows of window sums it takes: 1 if binary, 2 or 3 for a total, 9 for a ratio.
 SERIES = record_type("x y rows")

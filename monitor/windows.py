@@ -142,7 +142,7 @@ def track_event(state: State, unit: Record, selector: Record, value: float) -> N
 
     for step in range(selector.first_step, selector.end_step):
         measure = tables.measures[tables.steps[step]]
-        if measure.track >= 0:
+        if measure.feeds_track:
             index, amount = unit.first_track + measure.track, amount_of(measure.kind, value)
             track = state.units.tracks[index]
             if measure.kind == TAIL:

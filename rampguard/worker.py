@@ -27,9 +27,9 @@ class Worker:
         live, owned = controls.live, set[int]()
         self._live, self._leader, self._health = live, leader, health
         self._rejects, self._redis = DeadLetters(site), RedisWatch(site.redis)
-        self._reader = Reader(site, settings.topics, lambda: live.layout, owned, self._rejects)
         refresh, interval = controls.decisions.refresh, settings.checkpoint_seconds
         self._host = host = ShardHost(site, lambda: live.layout, refresh, owned, interval)
+        self._reader = Reader(site, settings.topics, lambda: live.layout, owned, self._rejects, host)
         self._feed = FrameFeed(site, owned, lambda *frame: health.pulses["folding"].follow(host.on_frame(*frame)))
         self._tasks: dict[str, asyncio.Task[None]] = {}
 

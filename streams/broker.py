@@ -7,6 +7,8 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
+import google_crc32c
+import numpy as np
 from aiokafka import AIOKafkaClient, AIOKafkaProducer, codec, errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.protocol.fetch import FetchRequest
@@ -25,7 +27,7 @@ _PARTITION_BYTES = 4 << 20  # fills the frames during a backlog, and a shard fol
 _ENOUGH_BYTES = 1 << 19
 _RESPONSE_BYTES = 32 << 20
 _HEADER = struct.Struct(">8xi45xi")  # of a batch: its length, and its count of records
-_BYTES_BEFORE_LENGTH_COUNTS = 12
+_BYTES_BEFORE_LENGTH_COUNTS, _BYTES_BEFORE_CHECKED = 12, 21
 _DECOMPRESS = (memoryview, codec.gzip_decode, codec.snappy_decode, codec.lz4_decode, codec.zstd_decode)
 
 Partition = tuple[str, int]
@@ -63,10 +65,11 @@ def _whole_batches(data: bytes) -> Iterator[tuple[Any, int, memoryview]]:
         batch = records.next_batch()
         if not hasattr(batch, "next_offset"):
             raise errors.UnsupportedForMessageFormatError("records must be in the format of Kafka 0.11 or later")
-        if not batch.validate_crc():
-            raise errors.CorruptRecordException(f"bad checksum at offset {batch.base_offset}")
         length, count = _HEADER.unpack_from(data, position)
         end = position + _BYTES_BEFORE_LENGTH_COUNTS + length
+        # aiokafka's checksum does not use the processor's instruction, and takes twenty times as long.
+        if google_crc32c.value(np.frombuffer(data, np.uint8)[position + _BYTES_BEFORE_CHECKED : end]) != batch.crc:
+            raise errors.CorruptRecordException(f"bad checksum at offset {batch.base_offset}")
         yield batch, count, memoryview(data)[position + _HEADER.size : end]
         position = end
 

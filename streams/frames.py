@@ -50,7 +50,7 @@ class Frame(msgspec.Struct, frozen=True):
     arrivals: bytearray = bytearray()  # the second at which each reached its source; a backlog's frame spans hours
 
 
-_encode = msgspec.msgpack.Encoder().encode
+encode_frame = msgspec.msgpack.Encoder().encode
 decode_frame = msgspec.msgpack.Decoder(Frame).decode
 
 
@@ -58,9 +58,9 @@ def source_name(topic: str, partition: int) -> str:
     return f"{topic}/{partition}"
 
 
-def encode_frames(header: Frame, shards: int, destinations: Array, *columns: Array) -> Iterator[bytes]:
+def make_frames(header: Frame, shards: int, destinations: Array, *columns: Array) -> Iterator[Frame]:
     """A frame for every shard, from rows, source indices, offsets and arrivals. An empty one is a heartbeat."""
     for shard in range(shards):
         chosen = np.flatnonzero(destinations == shard)
         rows, sources, offsets, arrivals = (column.take(chosen).view(np.uint8).data for column in columns)
-        yield _encode(msgspec.structs.replace(header, rows=rows, sources=sources, offsets=offsets, arrivals=arrivals))
+        yield msgspec.structs.replace(header, rows=rows, sources=sources, offsets=offsets, arrivals=arrivals)

@@ -1,7 +1,8 @@
 """The reader: source topics in, one frame per shard out.
 
 Each round fetches, decodes, sends, waits for Kafka's acknowledgement, and only then stores the new
-positions. A crash in between repeats a range, which shards skip.
+positions. A crash in between repeats a range, which shards skip. A frame that never reaches its shard leaves a hole,
+and the shard has it read again.
 """
 
 import asyncio
@@ -20,23 +21,25 @@ from monitor.compiled import Array
 from monitor.layout import Layout
 from monitor.quantities import ALWAYS, SECOND, micros
 from monitor.rows import ROW, EventCounts
-from monitor.segments import Segments
+from monitor.segments import Labels, Segments
 from streams.broker import EARLIEST, LATEST, REQUEST_TIMEOUT, Broker, Fetched, Partition, open_broker, open_producer
 from streams.cursors import Cursor, Slice, take_in_time_order
 from streams.dead_letters import DeadLetters
-from streams.frames import ARRIVAL, FORMAT, OFFSET, SOURCE_INDEX, Frame, Span, encode_frames, source_name
+from streams.frames import ARRIVAL, FORMAT, OFFSET, SOURCE_INDEX, Frame, Span, encode_frame, make_frames, source_name
 from streams.installation import Installation
 from streams.pacing import Mark, Marks, horizon
 from streams.positions import Positions
 from streams.runtime import wall_clock
 from streams.selection import Selection
+from streams.shard_host import ShardHost
 
 log = logging.getLogger(__name__)
 
-FETCH_WAIT = 0.05  # seconds, like the next three
+FETCH_WAIT = 0.05  # seconds, like the next four
 PAUSE = 0.02
 HEARTBEAT_INTERVAL = 0.5
 METADATA_INTERVAL = 1.0
+WAKE_UP_INTERVAL = 1.0
 DAMAGE_PATIENCE = 10 * SECOND  # a batch that was damaged on its way comes whole when it is fetched again
 STALL_PATIENCE = 10 * SECOND
 _LONGEST_FETCH = SECOND // 4
@@ -52,10 +55,11 @@ class Reader:
         present_layout: Callable[[], Layout],
         owned_shards: Set[int],
         rejects: DeadLetters,
+        host: ShardHost,
     ) -> None:
         self._site, self._topics, self._present_layout = site, topics, present_layout
         self._layout = layout = present_layout()
-        self._owned_shards, self._rejects = owned_shards, rejects
+        self._owned_shards, self._rejects, self._host = owned_shards, rejects, host
         self._positions, self._shared_marks = Positions(site), Marks(site)
         self._marks: dict[str, Mark] = {}
         self._selection = Selection(layout, Segments(layout.plan.segments))
@@ -65,13 +69,19 @@ class Reader:
     async def run(self) -> None:
         """Raises on any failure. Running it again rewinds to the stored positions."""
         self._cursors, self._marks = {}, {}
-        metadata_due = heartbeat_due = marks_due = 0.0
+        metadata_due = heartbeat_due = marks_due = wake_up_due = 0.0
         async with open_broker(self._site.kafka) as broker, open_producer(self._site.kafka) as producer:
             while True:
                 if time.monotonic() >= metadata_due:
                     await self._find_partitions(broker)
                     metadata_due = time.monotonic() + METADATA_INTERVAL
                 self._follow_plan()
+                if self._is_alone and time.monotonic() >= wake_up_due:
+                    await self._produce(producer, [self._header([], {})] * self._site.shards)
+                    wake_up_due = time.monotonic() + (WAKE_UP_INTERVAL if self._host.runs_all else HEARTBEAT_INTERVAL)
+                if self._is_alone and not self._host.runs_all:
+                    await asyncio.sleep(PAUSE)
+                    continue
                 await self._follow_ownership(broker)
                 cursors = list(self._cursors.values())
                 await self._fetch(broker, cursors)
@@ -86,6 +96,11 @@ class Reader:
                     heartbeat_due = time.monotonic() + HEARTBEAT_INTERVAL
                 if is_paused and self._horizon(cursors) <= limit < max(cursor.as_of for cursor in cursors):
                     await asyncio.sleep(PAUSE)
+
+    @property
+    def _is_alone(self) -> bool:
+        """Then frames skip Kafka, but for blank ones that make Faust start the shards and show that it is alive."""
+        return len(self._owned_shards) == self._site.shards
 
     def _horizon(self, cursors: list[Cursor]) -> int:
         """The partitions that are read here are merged by time, and need not be waited for unless they stall."""
@@ -183,17 +198,22 @@ class Reader:
         # The shards' clocks follow these times.
         spans = [Span(cursor.name, cursor.sent, cursor.position, min(cursor.as_of, limit)) for cursor in cursors]
         labels = self._selection.segments.labels() if slices else {}
-        header = Frame(FORMAT, self._site.id, self._partitions, spans, labels)
-        frames = encode_frames(header, self._site.shards, *_columns(cursors, slices))
-        async with asyncio.timeout(REQUEST_TIMEOUT):
-            topic = self._site.frames_topic
-            await asyncio.gather(*[await producer.send(topic, each, partition=n) for n, each in enumerate(frames)])
+        frames = make_frames(self._header(spans, labels), self._site.shards, *_columns(cursors, slices))
+        await (self._host.fold_own(frames) if self._is_alone else self._produce(producer, frames))
 
         refused = await self._positions.advance([(each.name, each.stored, each.position) for each in cursors])
         for cursor in cursors:
             cursor.stored, cursor.sent = cursor.position, cursor.position.offset
             if cursor.name in refused:  # a shard asked for a rewind, or another reader has been here
                 del self._cursors[cursor.partition]
+
+    def _header(self, spans: list[Span], labels: Labels) -> Frame:
+        return Frame(FORMAT, self._site.id, self._partitions, spans, labels)
+
+    async def _produce(self, producer: Any, frames: Iterable[Frame]) -> None:
+        async with asyncio.timeout(REQUEST_TIMEOUT):
+            topic, values = self._site.frames_topic, map(encode_frame, frames)
+            await asyncio.gather(*[await producer.send(topic, each, partition=n) for n, each in enumerate(values)])
 
     def _pass(self, cursor: Cursor, passed: Slice) -> None:
         for reject in passed.rejects:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterator, Set
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Set
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 
@@ -13,10 +13,11 @@ from aiokafka.errors import OffsetOutOfRangeError
 
 from monitor.fold import Fold
 from monitor.layout import Layout
+from monitor.quantities import NEVER, SECOND
 from monitor.retiming import retime
 from streams.broker import open_broker
 from streams.checkpoints import Checkpointer, carried_over
-from streams.frames import FORMAT, decode_frame
+from streams.frames import FORMAT, Frame, decode_frame
 from streams.inquiry import Inquiry, Question, answer
 from streams.installation import Installation
 from streams.positions import Positions
@@ -28,7 +29,8 @@ from streams.shard_store import CHUNKS_PER_REQUEST, ShardLost, ShardStore
 
 log = logging.getLogger(__name__)
 
-PUBLISH_INTERVAL = 0.1  # seconds, like the next three
+PUBLISH_INTERVAL = 0.1  # seconds, like the next four
+LONGEST_PAUSE = 0.5
 LONGEST_DETAIL_INTERVAL = 3.0
 INQUIRY_INTERVAL = 0.5
 PLAN_INTERVAL = 0.2
@@ -41,6 +43,7 @@ class RunningShard:
         self.next_frame: int | None = None
         self.has_news = False
         self.checkpoint_due = 0.0
+        self.read_until = 0  # as last published
         self._published_events, self._claimed_at = published_events, wall_clock()
         self._sums_at = self._details_at = -1  # the shard's `changes` when each was last published
         self._details_due = 0.0
@@ -77,7 +80,7 @@ class RunningShard:
         shard, progress = self.shard, self.shard.progress()
         if progress.events.read < self._published_events and progress.oldest < self._claimed_at:
             return  # still recovering: statistics go back only if Kafka has dropped what they covered
-        self.has_news = False
+        self.has_news, self.read_until = False, progress.newest
         version = f"{self.store.owner}.{shard.changes}"
         fields: dict[str, bytes | str | int] = {
             "layout": shard.fold.layout.structure,
@@ -131,6 +134,18 @@ class ShardHost:
             log.warning("shard %d is waiting for Redis or Kafka: %s", number, described(error))
             self._paused_until = time.monotonic() + 1
 
+    @property
+    def runs_all(self) -> bool:
+        return len(self._still_owned()) == self._site.shards
+
+    async def fold_own(self, frames: Iterable[Frame]) -> None:
+        """One for each shard, from this worker's reader. A shard that is not running finds a hole later."""
+        async with self._changing:
+            for number, frame in enumerate(frames):
+                if running := self._running.get(number):
+                    await running.adopt(self._layout())
+                    await self._fold(number, running, frame)
+
     async def keep_following_plan(self) -> None:
         while True:
             await self._refresh_layout()
@@ -152,7 +167,12 @@ class ShardHost:
                 inquiry_due = started + INQUIRY_INTERVAL
                 with suppress(*OUTAGES):
                     question = await Inquiry(self._site, self._layout()).open_question()
-            await asyncio.sleep(PUBLISH_INTERVAL)
+            await asyncio.sleep(self._publishing_pause())
+
+    def _publishing_pause(self) -> float:
+        """What is late already gains more from catching up than from being published often."""
+        read_until = min((each.read_until for each in self._running.values()), default=NEVER)
+        return min(max(PUBLISH_INTERVAL, (wall_clock() - read_until) / SECOND / 4 - PUBLISH_INTERVAL), LONGEST_PAUSE)
 
     async def hand_over(self) -> None:
         """Leave Redis all that has been folded."""
@@ -235,7 +255,6 @@ class ShardHost:
                     offset = batch.end
 
     async def _apply(self, number: int, running: RunningShard, offset: int, value: bytes) -> None:
-        holes = {}
         try:
             frame = decode_frame(value or b"")
         except msgspec.DecodeError as error:
@@ -244,10 +263,18 @@ class ShardHost:
             if frame.installation == self._site.id:
                 if frame.format != FORMAT:
                     raise ServiceError(f"A worker writes frames in format {frame.format}; upgrade this one.")
-                holes = running.shard.apply(frame)
-                running.has_news = True
-                self._news.set()
+                await self._fold(number, running, frame)
         running.next_frame = offset + 1
+
+    async def _fold(self, number: int, running: RunningShard, frame: Frame) -> None:
+        try:
+            holes = running.shard.apply(frame)
+        except BaseException:
+            self._running.pop(number, None)  # half of a frame must reach no checkpoint
+            raise
+        if frame.spans:
+            running.has_news = True
+            self._news.set()
         if holes:
             log.info("shard %d lacks earlier frames, so %s will be read again", number, ", ".join(holes))
             await self._positions.rewind(holes)

@@ -5,6 +5,7 @@ import json
 import time
 import zlib
 from collections import defaultdict
+from types import SimpleNamespace
 
 import pytest
 from aiokafka import errors
@@ -46,7 +47,8 @@ class Readers:
 
     def start(self, *partitions, more_topics=()):
         owned = {(zlib.crc32(self.topic.encode()) + number) % 2 for number in partitions}
-        one = reader.Reader(self.site, [self.topic, *more_topics], lambda: LAYOUT, owned, DeadLetters(self.site))
+        host = SimpleNamespace(runs_all=True, fold_own=lambda _: asyncio.sleep(0))  # only positions matter here
+        one = reader.Reader(self.site, [self.topic, *more_topics], lambda: LAYOUT, owned, DeadLetters(self.site), host)
         self.tasks.append(asyncio.create_task(one.run()))
         return self.tasks[-1]
 

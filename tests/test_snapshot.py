@@ -19,7 +19,7 @@ from monitor.retiming import retime
 from monitor.tally import empty_tally
 from monitor.windows import clear_all_closed
 from streams.checkpoints import Checkpointer
-from streams.frames import ARRIVAL, FORMAT, SOURCE_INDEX, Frame, Position, Span, decode_frame, encode_frames
+from streams.frames import ARRIVAL, FORMAT, SOURCE_INDEX, Frame, Position, Span, decode_frame, make_frames
 from streams.reports import merge_details, merge_sums, pack_details, pack_sums
 from streams.shard import Shard, Sources
 from tests.helpers import ARMS, EVEN, T0, at, crowd, exposure, plan, reported, selected
@@ -53,7 +53,7 @@ class Stored:
             header = Frame(FORMAT, "", {"t": 1}, [span], self.fold.segments.labels())
             numbers = np.zeros(len(rows), SOURCE_INDEX), offset + np.arange(len(rows))
             arrivals = np.full(len(rows), arrived // SECOND, ARRIVAL)
-            self.shard.apply(decode_frame(*encode_frames(header, 1, numbers[0], rows, *numbers, arrivals)))
+            self.shard.apply(*make_frames(header, 1, numbers[0], rows, *numbers, arrivals))
         return self
 
     def save(self, meanwhile=lambda: None):
