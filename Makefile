@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-flags lint services services-stop chaos bench bench-latency bench-look bench-changes calibrate lock
+.PHONY: demo test test-flags lint services services-stop chaos bench bench-scale bench-shapes bench-look bench-changes calibrate lock
 
 demo: $(READY)
 	@$(BIN)/rampguard demo
@@ -30,8 +30,11 @@ chaos: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.run $(ARGS)
 
-bench-latency: $(READY)
-	$(BIN)/python -m benchmarks.latency $(ARGS)
+bench-scale: $(READY)
+	$(BIN)/python -m benchmarks.scale $(ARGS)
+
+bench-shapes: $(READY)
+	$(BIN)/python -m benchmarks.shapes $(ARGS)
 
 bench-look: $(READY)
 	$(BIN)/python -m benchmarks.look

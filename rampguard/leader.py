@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import deque
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
@@ -30,8 +31,7 @@ from streams.inquiry import Inquiry
 from streams.installation import Installation
 from streams.runtime import keep_running
 
-POLL_INTERVAL = 0.05  # seconds, like the next three
-CHORE_INTERVAL = 1.0
+CHORE_INTERVAL = 1.0  # seconds, like the next two
 DEFERENCE = 6.0  # longer than the pause before the leader tries Redis again
 # Each new stage keeps all verdicts back for a moment, and some verdicts need seconds without such a break.
 STEP_INTERVAL, STEPS_AT_ONCE = 5.0, 5
@@ -52,13 +52,13 @@ class Leader:
         self._acted_on = 0  # the log's length
         self._was_standing_by = False
 
-    async def run(self) -> None:
+    async def run(self, await_news: Callable[[], Awaitable[None]]) -> None:
         """Raises at an outage. Redis may come back without decisions that only the leader knows, so it goes first."""
         await self._site.check_still_stored()
         defer_until = time.monotonic() + DEFERENCE * self._was_standing_by
         while True:
             self._was_standing_by = time.monotonic() < defer_until or not await self._lease.hold()
-            await (self._stand_by() if self._was_standing_by else self._lead())
+            await (self._stand_by() if self._was_standing_by else self._lead(await_news))
             await self._site.check_still_stored()
 
     async def step_down(self) -> None:
@@ -81,7 +81,7 @@ class Leader:
         self._plan = self._archiving = None
         await self.outbox.follow([])
 
-    async def _lead(self) -> None:
+    async def _lead(self, await_news: Callable[[], Awaitable[None]]) -> None:
         if not self._archiving:
             archive = partial(keep_archiving, self._site.kafka, self._site.archive_topic, self._decisions.stored)
             self._archiving = asyncio.create_task(keep_running("archiving decisions", archive))
@@ -104,7 +104,7 @@ class Leader:
                 await self._decisions.propose(self._verdicts)
             if self._acted_on != len(self._decisions.stored):
                 await self._act()
-            await asyncio.sleep(POLL_INTERVAL)
+            await await_news()
 
     async def _follow_plan(self) -> None:
         live = self._controls.live

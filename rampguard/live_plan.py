@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,8 +46,10 @@ class PlanFile:
 class LivePlan:
     """`plan` and `layout` follow `standings` as they are read, so neither is ever behind the log."""
 
-    def __init__(self, file: PlanFile, standings: Mapping[str, Standing]) -> None:
-        self.file, self._standings = file, standings
+    def __init__(self, file: PlanFile, standings: Mapping[str, Standing], log: Sized) -> None:
+        """`standings` must change only as `log` grows."""
+        self.file, self._standings, self._log = file, standings, log
+        self._plan_at = self._layout_at = -1  # the log's length
         self.problem: str | None = None  # why the file on disk is not in force
         self._plan, self._added = file.plan, dict[str, str]()
         self._layout: Layout | None = None
@@ -56,7 +58,8 @@ class LivePlan:
     @property
     def plan(self) -> Plan:
         """With the retired experiments, whose pages must still be resolved."""
-        if (added := self._definitions()) != self._added:
+        has_grown, self._plan_at = self._plan_at != len(self._log), len(self._log)
+        if has_grown and (added := self._definitions()) != self._added:
             self._added = added
             try:
                 self._plan = self._combined(self.file, added)
@@ -66,7 +69,9 @@ class LivePlan:
 
     @property
     def layout(self) -> Layout:
-        plan, revision = self.plan, sum(each.revision for each in self._standings.values())
+        plan, revision = self.plan, self._revision
+        if self._layout_at != len(self._log):
+            self._layout_at, revision = len(self._log), sum(each.revision for each in self._standings.values())
         if self._layout is None or self._layout.plan is not plan or revision != self._revision:
             layout, self._revision = Layout(plan, self._standings), revision
             if not self._layout or self._layout.plan is not plan or self._layout.fingerprint != layout.fingerprint:

@@ -14,7 +14,7 @@ from streams.frame_feed import FrameFeed
 from streams.installation import Installation
 from streams.reader import Reader
 from streams.redis_checks import RedisWatch
-from streams.runtime import OUTAGES, described, keep_running
+from streams.runtime import OUTAGES, cancel, described, keep_running
 from streams.shard_host import ShardHost
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class Worker:
         host, pulses = self._host, self._health.pulses
         regular = {
             "the reader": keep_running("the reader", self._reader.run),
-            "the judge": keep_running("the judge", self._leader.run),
+            "the judge": keep_running("the judge", partial(self._leader.run, host.await_news)),
             "following the plan": keep_running("following the plan", host.keep_following_plan),
             "checkpointing": host.keep_checkpointing(),
         }
@@ -96,12 +96,7 @@ class Worker:
         await self._leader.step_down()
 
     async def _stop(self, *names: str) -> None:
-        """A cancellation can get lost in a library's own timeout, so it is repeated."""
-        running = {self._tasks[name] for name in names}
-        while running:
-            for task in running:
-                task.cancel()
-            _, running = await asyncio.wait(running, timeout=0.5)
+        await cancel(*(self._tasks[name] for name in names))
 
 
 async def _step(name: str, seconds: float, action: Callable[[], Awaitable[None]]) -> None:

@@ -24,7 +24,7 @@ from streams.records import Batch
 EARLIEST, LATEST = -2, -1
 _READ_COMMITTED = 1
 _PARTITION_BYTES = 4 << 20  # fills the frames during a backlog, and a shard folds a full one faster
-_ENOUGH_BYTES = 1 << 19
+_ENOUGH_BYTES = 1 << 18
 _RESPONSE_BYTES = 32 << 20
 _HEADER = struct.Struct(">8xi45xi")  # of a batch: its length, and its count of records
 _BYTES_BEFORE_LENGTH_COUNTS, _BYTES_BEFORE_CHECKED = 12, 21

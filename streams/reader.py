@@ -35,14 +35,15 @@ from streams.shard_host import ShardHost
 
 log = logging.getLogger(__name__)
 
-FETCH_WAIT = 0.05  # seconds, like the next four
+# A trickle is gathered for this long, since each round costs the same however few its events.
+FETCH_WAIT = 0.2  # seconds, like the next four
 PAUSE = 0.02
 HEARTBEAT_INTERVAL = 0.5
 METADATA_INTERVAL = 1.0
 WAKE_UP_INTERVAL = 1.0
 DAMAGE_PATIENCE = 10 * SECOND  # a batch that was damaged on its way comes whole when it is fetched again
 STALL_PATIENCE = 10 * SECOND
-_LONGEST_FETCH = SECOND // 4
+_LONGEST_FETCH = SECOND // 2
 
 
 class Reader:

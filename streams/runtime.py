@@ -31,6 +31,15 @@ def wall_clock() -> int:
     return time.time_ns() // 1000
 
 
+async def cancel(*tasks: asyncio.Task[None]) -> None:
+    """Returns when they have ended. A cancellation can get lost in a library's own timeout, so it is repeated."""
+    running = set(tasks)
+    while running:
+        for task in running:
+            task.cancel()
+        _, running = await asyncio.wait(running, timeout=0.5)
+
+
 async def keep_running(name: str, task: Callable[[], Awaitable[None]]) -> None:
     """Run `task` again after each outage. Any other error is a fault of ours, and ends the process."""
     pause = 0.1

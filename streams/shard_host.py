@@ -29,9 +29,11 @@ from streams.shard_store import CHUNKS_PER_REQUEST, ShardLost, ShardStore
 
 log = logging.getLogger(__name__)
 
-PUBLISH_INTERVAL = 0.1  # seconds, like the next four
+PUBLISH_INTERVAL = 0.1  # seconds, like the next six
 LONGEST_PAUSE = 0.5
+PROGRESS_INTERVAL = 0.5  # while the statistics stay the same
 LONGEST_DETAIL_INTERVAL = 3.0
+POLL_INTERVAL, LONE_POLL_INTERVAL = 0.05, 0.25
 INQUIRY_INTERVAL = 0.5
 PLAN_INTERVAL = 0.2
 DETAIL_BYTES_PER_SECOND = 250_000  # a small plan's details go with every publication
@@ -46,7 +48,7 @@ class RunningShard:
         self.read_until = 0  # as last published
         self._published_events, self._claimed_at = published_events, wall_clock()
         self._sums_at = self._details_at = -1  # the shard's `changes` when each was last published
-        self._details_due = 0.0
+        self._details_due = self._progress_due = 0.0
         self._answered: Question | None = None
 
     async def adopt(self, layout: Layout) -> None:
@@ -62,7 +64,11 @@ class RunningShard:
         self.publish_all_next()
 
     def publish_all_next(self) -> None:
-        self._details_due, self.has_news = 0.0, True
+        self._details_due, self._progress_due, self.has_news = 0.0, 0.0, True
+
+    @property
+    def is_due(self) -> bool:
+        return self.has_news and (self._sums_at != self.shard.changes or time.monotonic() >= self._progress_due)
 
     async def checkpoint(self, changing: asyncio.Lock) -> None:
         """Frames are folded while the chunks are stored. After a failure, the next checkpoint is a whole one."""
@@ -81,6 +87,7 @@ class RunningShard:
         if progress.events.read < self._published_events and progress.oldest < self._claimed_at:
             return  # still recovering: statistics go back only if Kafka has dropped what they covered
         self.has_news, self.read_until = False, progress.newest
+        self._progress_due = time.monotonic() + PROGRESS_INTERVAL
         version = f"{self.store.owner}.{shard.changes}"
         fields: dict[str, bytes | str | int] = {
             "layout": shard.fold.layout.structure,
@@ -115,7 +122,7 @@ class ShardHost:
         self._checkpoint_interval = checkpoint_interval
         self._positions = Positions(site)
         self._running: dict[int, RunningShard] = {}
-        self._news = asyncio.Event()
+        self._news, self._published = asyncio.Event(), asyncio.Event()
         self._publishing, self._checkpointing = asyncio.Lock(), asyncio.Lock()
         self._paused_until = 0.0
 
@@ -187,7 +194,15 @@ class ShardHost:
                 await running.publish(question)
 
         async with self._publishing:
-            await asyncio.gather(*(publish(*each) for each in self._still_owned() if each[1].has_news))
+            await asyncio.gather(*(publish(*each) for each in self._still_owned() if each[1].is_due))
+        self._published.set()
+
+    async def await_news(self) -> None:
+        """Until a shard may have published. Other workers' have to be polled."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LONE_POLL_INTERVAL if self.runs_all else POLL_INTERVAL):
+                await self._published.wait()
+        self._published.clear()
 
     async def keep_checkpointing(self) -> None:
         while True:

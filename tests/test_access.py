@@ -35,8 +35,8 @@ async def api_without_redis(folder, environment, host="127.0.0.1"):
         refusing.bind(("127.0.0.1", 0))
         redis = Redis(host="127.0.0.1", port=refusing.getsockname()[1], retry=Retry(NoBackoff(), 0))
         site, standings = Installation(redis, "", "test", "id", 1), defaultdict(Standing)
-        live = LivePlan(PlanFile.read(folder / "plan.yaml"), standings)
         log = DecisionLog(site, standings, lambda: live.plan)
+        live = LivePlan(PlanFile.read(folder / "plan.yaml"), standings, log.stored)
         controls = Controls(live, Board(site, lambda: live.layout), log)
         api = make_api(controls, Outbox({}, log.mark_delivered), read_access(environment, host), Health())
         async with TestClient(TestServer(api)) as client:

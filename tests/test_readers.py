@@ -21,7 +21,7 @@ from streams.frames import Position
 from streams.installation import install
 from streams.pacing import Mark, Marks
 from streams.positions import Positions
-from streams.runtime import wall_clock
+from streams.runtime import cancel, wall_clock
 from tests.helpers import event, plan
 
 LAYOUT = Layout(parse_plan(plan()))  # readers may lead by five minutes
@@ -83,9 +83,7 @@ async def readers(deployment):
     async with Redis.from_url(deployment.redis_url) as redis:
         readers = Readers(deployment, await install(redis, deployment.kafka, deployment.name, shards=2))
         yield readers
-        for task in readers.tasks:
-            task.cancel()
-        await asyncio.wait(readers.tasks)
+        await cancel(*readers.tasks)
 
 
 @pytest.fixture
@@ -114,12 +112,11 @@ async def test_a_reader_leads_a_dead_one_by_minutes_and_goes_on_with_its_success
     survivor = readers.start(1)
     readers.write(0, [0])
     await readers.reach(2, 0)
-    dying.cancel()
+    await cancel(dying)
     readers.write(1, [0])
     await readers.reach(2, 2)  # live events do not wait for it
 
-    survivor.cancel()
-    await asyncio.wait([dying, survivor])
+    await cancel(survivor)
     await Marks(readers.site).store({f"{readers.topic}/0": Mark(wall_clock() - 6 * HOUR * SECOND, 0)})
     readers.write(1, [6 * HOUR - 100, 6 * HOUR - 200, 3 * HOUR, 2 * HOUR, 0])
     readers.start(1)
