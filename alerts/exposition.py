@@ -1,5 +1,6 @@
 """Prometheus series, made from the status document. Labels come from the plan and fixed lists only."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -25,6 +26,14 @@ _Samples = Iterable[tuple[tuple[str, ...], float | None]]
 
 
 @dataclass(frozen=True)
+class _Alone:
+    family: Metric
+
+    def collect(self) -> list[Metric]:
+        return [self.family]
+
+
+@dataclass(frozen=True)
 class Exposition:
     status: Status
     reject_reasons: list[str]
@@ -33,8 +42,13 @@ class Exposition:
     undelivered: Mapping[str, int]  # for every receiver
     attempts: Mapping[tuple[str, str], int]
 
-    def render(self) -> bytes:
-        return generate_latest(self)
+    async def render(self) -> bytes:
+        """A family at a time, so that a scrape keeps no abort waiting."""
+        texts = []
+        for family in self.collect():
+            texts.append(generate_latest(_Alone(family)))
+            await asyncio.sleep(0)
+        return b"".join(texts)
 
     def collect(self) -> Iterator[Metric]:
         yield from self._experiments()

@@ -20,11 +20,12 @@ import alerts
 import monitor
 import rampguard
 import streams
+from benchmarks.backlog import PARTITIONS
 from benchmarks.cold import plain_loop, replay, serve
 from benchmarks.contenders import Peer, Serve
 from benchmarks.peers.environments import kafka_streams, python_peer
 from benchmarks.totals import Totals, check
-from benchmarks.warm import PARTITIONS, WarmTrial
+from benchmarks.warm import WarmTrial
 from benchmarks.workload import Workload
 from devtools.deployment import Deployment
 from devtools.servers import start_kafka, start_redis, temporary

@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import closing
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from monitor.rows import ROW
 
 MOST_BYTES_PER_ENROLMENT, MOST_P99, LEAST_SHARE_OF_THROUGHPUT = 256, 0.5, 0.7
 _BYTES_PER_RECENT_EVENT = ROW.itemsize + 8
+_RECORDS_IN_TURN = 3_000_000
 
 
 def report_memory(deployment: Deployment, backlog: Backlog, workload: Workload) -> float:
@@ -41,13 +43,19 @@ def report_memory(deployment: Deployment, backlog: Backlog, workload: Workload) 
 
 def time_recovery(deployment: Deployment, backlog: Backlog, plan: str) -> None:
     """A second worker has taken its share when the first is killed."""
+
+    def await_shards(count: int) -> None:
+        eventually(lambda: other.log().count("is running with") >= count, 600, other.log)
+        restored = time.time()
+        eventually(
+            lambda: min(each["oldest"] for each in backlog.of_shards("progress")) > restored * 1e6, 600, other.log
+        )
+
     other = deployment.serve(plan)
-    eventually(lambda: other.log().count("is running with") >= 2, 600, other.log)
-    other.status_after(0)
+    await_shards(2)
     backlog.worker.kill()
     killed = time.time()
-    eventually(lambda: other.log().count("is running with") >= 4, 600, other.log)
-    other.status_after(0)
+    await_shards(4)
     print(f"  a dead worker's half of the shards is judged again after {time.time() - killed:.1f} s")
 
 
@@ -58,9 +66,14 @@ def measure(deployment: Deployment, units: int, load: int | None, trials: int) -
     print(f"{units:,} units, {workload.events:,} events, {EXPOSURE_SHARE:.0%} of them exposures", flush=True)
     with closing(Shutdowns(deployment, trials)) as shutdowns:
         backlog = Backlog(deployment, workload, plan := workload.plan() + shutdowns.plan())
-        print(f"  {backlog.per_cpu_second:,.0f} events per CPU second, {backlog.per_second:,.0f} a second")
-        memory, before, started = report_memory(deployment, backlog, workload), backlog.cpu_seconds(), time.monotonic()
-        delays, rate = shutdowns.time(backlog.topic, workload, int(backlog.per_second / 2) if load is None else load)
+        print(f"  {backlog.per_cpu_second:,.0f} events per CPU second")
+        memory, records = (
+            report_memory(deployment, backlog, workload),
+            list(islice(workload.records(), _RECORDS_IN_TURN)),
+        )
+        print(f"  peak load: {(peak := backlog.peak_load(records)):,.0f} events a second", flush=True)
+        before, started = backlog.cpu_seconds(), time.monotonic()
+        delays, rate = shutdowns.time(backlog.topic, records, int(peak / 2) if load is None else load)
         share = (backlog.cpu_seconds() - before) / (time.monotonic() - started)
         median, p99, worst = 1000 * np.percentile(delays, [50, 99, 100])
         print(f"  {len(delays)} shutdowns at {rate:,.0f} events a second, on {share:.0%} of a core", end="")

@@ -13,14 +13,13 @@ from multiprocessing.sharedctypes import Synchronized
 from confluent_kafka import Producer
 
 from benchmarks.backlog import PARTITIONS
-from benchmarks.workload import Workload
 from devtools.deployment import Deployment, eventually
 from devtools.flag_hook import FlagHook, HookedFlag
 from devtools.receiver import SECRET, Receiver
 
 UNITS_PER_TRIAL = 40
 _GAPS = (0.25, 0.4)  # seconds between trials
-_RECORDS_IN_TURN = 4_000_000
+_RUN_UP = 10  # seconds, in which the producer copies its memory and the broker compiles
 
 
 class Shutdowns:
@@ -41,13 +40,14 @@ class Shutdowns:
             plan += f"  {name}: {{kind: webhook, url: '{each.url}', secret_env: HOOK_SECRET, actions: [abort]}}\n"
         return plan
 
-    def time(self, topic: str, workload: Workload, load: int) -> tuple[list[float], float]:
+    def time(self, topic: str, records: list[tuple[bytes, bytes]], load: int) -> tuple[list[float], float]:
         """Each trial's seconds, and the events a second that the background reached."""
-        records, sent = list(islice(workload.records(), _RECORDS_IN_TURN)), multiprocessing.Value("q")
+        sent = multiprocessing.Value("q")
         arguments = (self._deployment.kafka, topic, records, load, sent)
         background = multiprocessing.get_context("fork").Process(target=_keep_producing, args=arguments, daemon=True)
         background.start()
         started, producer, rng, acknowledged = time.monotonic(), self._deployment.producer(), random.Random(1), {}
+        time.sleep(_RUN_UP)
         for trial, name in enumerate(self._names):
             time.sleep(rng.uniform(*_GAPS))
             # Every treated unit fails and no other does: enough to abort, in one batch.

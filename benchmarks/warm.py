@@ -16,15 +16,14 @@ from pathlib import Path
 import numpy as np
 import orjson
 import psutil
-from confluent_kafka import Producer
 
+from benchmarks.backlog import PARTITIONS, produce_uncommitted
 from benchmarks.cold import redis_seconds
 from benchmarks.contenders import Peer, Serve
 from benchmarks.totals import Totals
 from benchmarks.workload import Workload
 from devtools.deployment import Deployment
 
-PARTITIONS = 6
 Start = Callable[[Deployment, int], Serve | Peer]
 
 
@@ -43,12 +42,12 @@ class WarmTrial:
         ):
             topic = deployment.add_topic("events", PARTITIONS)
             # In a transaction too, so that a JVM compiles the paths that the workload will take.
-            _produce_uncommitted(deployment, topic, self._warm_up).commit_transaction()
+            produce_uncommitted(deployment, topic, self._warm_up).commit_transaction()
             with closing(start(deployment, self._checkpoint_seconds)) as contender:
                 contender.totals_after(len(self._warm_up))
                 # Long enough to store the warm-up's state, which would otherwise be charged to the workload.
                 rested = time.monotonic() + self._checkpoint_seconds + 2
-                producer = _produce_uncommitted(deployment, topic, self._records)
+                producer = produce_uncommitted(deployment, topic, self._records)
                 time.sleep(max(0, rested - time.monotonic()))
 
                 redis_before, meter = redis_seconds(deployment), Meter(contender.process.pid)
@@ -87,18 +86,6 @@ class Meter:
                 if "CompilerThre" in Path(f"/proc/{self._process.pid}/task/{thread.id}/comm").read_text():
                     seconds += thread.user_time + thread.system_time
         return seconds
-
-
-def _produce_uncommitted(deployment: Deployment, topic: str, records: list[tuple[bytes, bytes]]) -> Producer:
-    producer = deployment.producer(**{"transactional.id": deployment.name, "transaction.timeout.ms": 900_000})
-    producer.init_transactions()
-    producer.begin_transaction()
-    for count, (unit, record) in enumerate(records):
-        producer.produce(topic, record, unit)
-        if count % 20_000 == 0:
-            producer.flush()
-    producer.flush()
-    return producer
 
 
 def _earlier_and_apart(warm_up: Workload) -> Iterator[tuple[bytes, bytes]]:

@@ -79,7 +79,7 @@ class _Reads:
 
     async def _status(self, _: Call) -> web.Response:
         await self._controls.refresh()
-        return respond(self._controls.status())
+        return respond(await self._controls.whole_status())
 
     async def _experiment(self, call: Call) -> web.Response:
         await self._controls.refresh()
@@ -112,14 +112,15 @@ class _Reads:
         waiting = Counter(receiver for receiver, _ in await controls.decisions.undelivered())
         await controls.refresh()
         exposition = Exposition(
-            status=controls.status(),
+            status=await controls.whole_status(),
             reject_reasons=[fault.name.lower() for fault in Fault],
             read_until=min(each.oldest if each else 0 for each in board.progress) / SECOND,
             lost_records=max(each.lost if each else 0 for each in board.progress),
             undelivered={receiver: waiting[receiver] for receiver in controls.live.plan.receivers},
             attempts=self._outbox.attempts,
         )
-        return web.Response(body=exposition.render() + self._health.series(), headers={"content-type": CONTENT_TYPE})
+        body = await exposition.render() + self._health.series()
+        return web.Response(body=body, headers={"content-type": CONTENT_TYPE})
 
 
 class _Changes:

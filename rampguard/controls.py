@@ -1,5 +1,6 @@
 """What one worker can see of the deployment and do to it. Every worker gives the same answers."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -27,6 +28,7 @@ from streams.pacing import Marks
 from streams.runtime import wall_clock
 
 Act = Callable[[Situation], list[Decision]]
+_EXPERIMENTS_AT_ONCE = 50
 
 
 class UnknownExperiment(Exception):
@@ -55,6 +57,17 @@ class Controls:
         board, standings = self.board.following_plan(), self.decisions.standings
         status = build_status(board.layout, board.tally, board.events, standings, board.now, self.freshness, names)
         return status | {"plan": {"refused": self.live.problem}}
+
+    async def whole_status(self) -> Status:
+        """A part at a time, so that a large plan's status keeps no abort waiting."""
+        layout = self.board.following_plan().layout
+        status = self.status(layout.names[:_EXPERIMENTS_AT_ONCE])
+        for first in range(_EXPERIMENTS_AT_ONCE, len(layout.names), _EXPERIMENTS_AT_ONCE):
+            await asyncio.sleep(0)
+            if self.board.following_plan().layout is not layout:
+                return self.status()
+            status["experiments"] |= self.status(layout.names[first : first + _EXPERIMENTS_AT_ONCE])["experiments"]
+        return status
 
     def status_of(self, name: str) -> dict[str, Any] | None:
         """None while it is retired."""

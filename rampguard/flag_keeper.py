@@ -64,6 +64,16 @@ class FlagKeeper:
                 errand = _Errand(self._controls, name, goal, switch, flags_of[plan.flag_service_of(name)])
                 self._errands[name] = (goal, asyncio.create_task(keep_running(f"the flag of {name}", errand.run)))
 
+    async def finish_shutdowns(self, seconds: float) -> None:
+        """There may be no next leader to try again soon."""
+        plan, standings = self._controls.live.plan, self._controls.decisions.standings
+        own = [
+            standings[name] for name in self._errands if name in plan.experiments and plan.experiments[name].moves_flag
+        ]
+        until = time.monotonic() + seconds
+        while any(each.aborts and not each.is_flag_off for each in own) and time.monotonic() < until:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+
     def stop(self) -> None:
         while self._errands:
             self._errands.popitem()[1][1].cancel()

@@ -62,7 +62,9 @@ class Leader:
             await self._site.check_still_stored()
 
     async def step_down(self) -> None:
-        await self.outbox.wait(seconds=2)
+        if self._plan:
+            self._flags.follow()
+        await asyncio.gather(self.outbox.wait(seconds=2), self._flags.finish_shutdowns(seconds=2))
         if await self._lease.hold():
             await self._deliver()
         await self._let_go()

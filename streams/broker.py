@@ -23,7 +23,7 @@ from streams.records import Batch
 
 EARLIEST, LATEST = -2, -1
 _READ_COMMITTED = 1
-_PARTITION_BYTES = 4 << 20  # fills the frames during a backlog, and a shard folds a full one faster
+_PARTITION_BYTES = 1 << 20
 _ENOUGH_BYTES = 1 << 18
 _RESPONSE_BYTES = 32 << 20
 _HEADER = struct.Struct(">8xi45xi")  # of a batch: its length, and its count of records

@@ -16,7 +16,7 @@ import faust
 from streams.connection import CLIENT_ID, security_of
 from streams.installation import Installation
 
-SESSION_TIMEOUT = 8.0  # seconds until a dead worker's shards move
+SESSION_TIMEOUT = 6.0  # seconds until a dead worker's shards move; the least that brokers allow by default
 # A frame is under 1 MiB, which bounds the bytes. aiokafka holds up to two fetches more, of 1 MiB a partition.
 BUFFERED_FRAMES = 16
 

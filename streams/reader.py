@@ -166,6 +166,8 @@ class Reader:
             if problem and not cursor.problem:
                 log.warning("cannot read %s: %s", cursor.name, problem)
             cursor.problem = problem
+            if fetched.data:
+                await asyncio.sleep(0)
         if is_idle and (not cursors or any(cursor.problem for cursor in cursors)):
             await asyncio.sleep(FETCH_WAIT)  # a failed fetch returns at once
 

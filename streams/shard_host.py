@@ -152,6 +152,8 @@ class ShardHost:
                 if running := self._running.get(number):
                     await running.adopt(self._layout())
                     await self._fold(number, running, frame)
+                    await asyncio.sleep(0)  # each step of an abort waits for whatever is running
+        self._news.set()
 
     async def keep_following_plan(self) -> None:
         while True:
@@ -168,6 +170,8 @@ class ShardHost:
         while True:
             await self._news.wait()
             self._news.clear()
+            if not any(running.is_due for running in self._running.values()):
+                continue
             started = time.monotonic()
             await self._publish(question)
             if started >= inquiry_due:
@@ -279,6 +283,7 @@ class ShardHost:
                 if frame.format != FORMAT:
                     raise ServiceError(f"A worker writes frames in format {frame.format}; upgrade this one.")
                 await self._fold(number, running, frame)
+                self._news.set()
         running.next_frame = offset + 1
 
     async def _fold(self, number: int, running: RunningShard, frame: Frame) -> None:
@@ -287,9 +292,7 @@ class ShardHost:
         except BaseException:
             self._running.pop(number, None)  # half of a frame must reach no checkpoint
             raise
-        if frame.spans:
-            running.has_news = True
-            self._news.set()
+        running.has_news |= bool(frame.spans)
         if holes:
             log.info("shard %d lacks earlier frames, so %s will be read again", number, ", ".join(holes))
             await self._positions.rewind(holes)

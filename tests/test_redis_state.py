@@ -362,11 +362,11 @@ async def test_after_an_outage_a_standby_leaves_the_free_lease_to_the_leader_for
 
     async def next_role(worker):
         with pytest.raises(ConnectionError) as outage:
-            await worker.run()
+            await worker.run(None)
         return str(outage.value)
 
     monkeypatch.setattr(decision_log, "LEASE_SECONDS", 600)
-    monkeypatch.setattr(Leader, "_lead", lambda _: fail_as("leader"))
+    monkeypatch.setattr(Leader, "_lead", lambda *_: fail_as("leader"))
     monkeypatch.setattr(Leader, "_stand_by", lambda _: fail_as("standby"))
     seen = SimpleNamespace(board=SimpleNamespace(layout=Layout(parse_plan(plan()))), decisions=leader(site)[0])
     first, second = Leader(site, seen, None), Leader(site, seen, None)
