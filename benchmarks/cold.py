@@ -55,7 +55,5 @@ def serve(deployment: Deployment, workload: Workload) -> tuple[float, Totals]:
     if code:
         raise RuntimeError(worker.log())
     in_redis = redis_seconds(deployment) - before
-    print(
-        f"    worker {usage.ru_utime + usage.ru_stime:.1f} s, Redis {in_redis:.1f} s"
-    )
+    print(f"    worker {usage.ru_utime + usage.ru_stime:.1f} s, Redis {in_redis:.1f} s")
     return usage.ru_utime + usage.ru_stime + in_redis, totals_in(status)

@@ -17,7 +17,7 @@ from monitor.sample_ratio import fits_share, planned_share, treated_share
 from monitor.scores import begin_group, bound_tail, dangerous_sign, put_two_bins, set_levels, settle_bets
 from monitor.tables import SETTLING
 from monitor.tally import MOMENTS, XX, XXX, XY, YY, Tally, X, Y
-from monitor.window_budget import age_of, enclosing_lane, in_flight_share, log_window_share
+from monitor.window_budget import age_of, enclosing_lane, in_flight_share, is_swamped, log_window_share
 from monitor.windows import first_row
 
 _SCREEN_Z = 3.0  # no window's bar can be passed from below this
@@ -28,7 +28,7 @@ def weigh_late_harm(findings: Findings, tally: Tally, index: int, test: Record, 
     stage, reading = findings.tables.stages[index], findings.tables.readings[test.tested]
     found.log_evidence = found.log_steady = -math.inf
     for lane in range(LANES if tally.opened[index] and _is_suspect(findings, tally, index, test) else 0):
-        if tally.window_starts[0, lane] <= tally.opened[index]:
+        if tally.window_starts[0, lane] <= tally.opened[index] or is_swamped(tally, lane):
             continue
         wider = enclosing_lane(tally, lane) if findings.look[0].patience else -1
         wider_score = _score_window(findings, tally, stage, test, wider) if wider >= 0 else math.inf

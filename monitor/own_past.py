@@ -13,7 +13,7 @@ from monitor.quantities import SECOND
 from monitor.sample_ratio import ENOUGH_NEWCOMERS
 from monitor.tables import STRATA, UNCONTROLLED
 from monitor.tally import WINDOWS_BEGAN, XX, YY, Tally, X, Y
-from monitor.window_budget import age_of
+from monitor.window_budget import JITTER, age_of
 from monitor.windows import first_row
 
 DEGRADED_Z = 5.0
@@ -41,7 +41,7 @@ def weigh_own_past(findings: Findings, tally: Tally, index: int, test: Record, f
     else:
         shortest = max(_SHORTEST, 2 * found.longest_wait if reading.y < 0 else 0)
     for lane in range(LANES):
-        if starts[lane] < earliest or age_of(tally, lane) < shortest:
+        if starts[lane] < earliest or age_of(tally, lane) < shortest or tally.displaced[lane] > JITTER:
             continue
         for longer in range(LANES):
             if age_of(tally, longer) < 2 * age_of(tally, lane) or starts[longer] <= began:

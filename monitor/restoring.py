@@ -53,6 +53,7 @@ class Restorer:
         )
         tally.feeds[:] = [counters.feeds.get(each.subject, unheard) for each in layout.catalogue.selectors]
         set_clock(tally, counters.clock)
+        tally.displaced[:] = counters.displaced
         # Labels keep their numbers, so that chunks written before and after this agree.
         self.fold.segments.recode(np.empty(0), counters.labels)
 

@@ -58,6 +58,7 @@ class Counters(msgspec.Struct, frozen=True):
     traffic: tuple[int, int]
     feeds: dict[str, tuple[int, ...]]  # by selector
     began: dict[int, list[tuple[int, int]]]  # by stage and slot, where an edit added totals or windows
+    displaced: list[float] | float = 0.0
 
     def has_meaning_of(self, other: "Counters") -> bool:
         return (self.stages, self.tracks, self.labels) == (other.stages, other.tracks, other.labels)
@@ -85,6 +86,7 @@ def take_counters(fold: Fold) -> Counters:
         opened=tally.opened.tolist(),
         unknown_variants={name: count for name, count in unknown_variants if count},
         duplicates=int(tally.duplicates[0]),
+        displaced=tally.displaced.tolist(),
         began={int(stage): tally.began[stage].tolist() for stage in np.flatnonzero(tally.began.any((1, 2)))},
         traffic=tuple(tally.traffic.tolist()),
         feeds={each.subject: feed for each, feed in zip(layout.catalogue.selectors, tally.feeds.tolist(), strict=True)},

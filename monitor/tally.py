@@ -64,6 +64,7 @@ class Tally(Bundle):
     windows: Array  # [row, lane]
     windows_at: Array  # [cell]: the clock when its rows were last brought up to date
     window_starts: Array  # [1, lane]
+    displaced: Array  # [lane]: the window also holds some sources' events of this many seconds before it
     clock: Array  # in seconds: the time, and when a window last closed
 
 
@@ -90,6 +91,7 @@ def empty_tally(layout: Layout) -> Tally:
         windows=aligned_zeros((layout.window_rows, LANES), np.float64),
         windows_at=np.zeros(cells, np.int64),
         window_starts=np.zeros((1, LANES)),
+        displaced=np.zeros(LANES),
         clock=np.zeros(2, np.int64),
     )
 

@@ -84,7 +84,7 @@ def has_room(units: Units) -> bool:
 
 
 def without_idle(units: Units, oldest_event: int, oldest_track: int) -> Units:
-    """Forget the units with no enrolment, recent event or live track, if they are many or the table is full."""
+    """Forget units with no enrolment, exclusion, recent event or live track, if many are so or the table is full."""
     count, keep = int(units.usage["units"][0]), np.zeros(len(units.table), bool)
     kept = _mark_live(units, oldest_event, oldest_track, keep)
     if 2 * count < len(units.table) and 4 * kept >= 3 * count:
@@ -123,7 +123,7 @@ def _mark_live(units: Units, oldest_event: int, oldest_track: int, keep: Array) 
     count = 0
     for place in range(len(units.table)):
         unit = units.table[place]
-        is_live = unit.enrolments > 0 or (unit.key != 0 and unit.newest_event >= oldest_event)
+        is_live = unit.enrolments > 0 or unit.burst == EXCLUDED or (unit.key != 0 and unit.newest_event >= oldest_event)
         if unit.key != 0 and not is_live and unit.first_track >= 0:
             for track in range(unit.first_track, unit.first_track + units.usage[0].tracks_per_unit):
                 is_live |= units.tracks[track].at >= oldest_track

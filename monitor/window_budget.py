@@ -29,7 +29,20 @@ def age_of(tally: Tally, lane: int) -> float:
 
 @inner
 def in_flight_share(findings: Findings, tally: Tally, lane: int) -> float:
-    return min(1.0, JITTER / age_of(tally, lane)) if findings.look[0].patience else 0.0
+    """Of a window's events, those that one arm may have and the other not."""
+    return min(1.0, (JITTER + _unforeseen(tally, lane)) / age_of(tally, lane)) if findings.look[0].patience else 0.0
+
+
+@inner
+def _unforeseen(tally: Tally, lane: int) -> float:
+    """Doubled, since traffic may have been heavier in those seconds."""
+    return float(2 * tally.displaced[lane] if tally.displaced[lane] > JITTER else 0.0)
+
+
+@inner
+def is_swamped(tally: Tally, lane: int) -> bool:
+    """By a source that was read late. Its partition may hold one arm only."""
+    return _unforeseen(tally, lane) > age_of(tally, lane)
 
 
 @inner

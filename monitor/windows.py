@@ -30,7 +30,12 @@ def set_clock(tally: Tally, second: int) -> None:
         for lane in range(LANES):
             if now - tally.window_starts[0, lane] >= LENGTHS[lane]:
                 tally.window_starts[0, lane] = start = now - now % LENGTHS[lane]
-                tally.clock[LAST_CLOSED] = max(tally.clock[LAST_CLOSED], start)
+                tally.clock[LAST_CLOSED], tally.displaced[lane] = max(tally.clock[LAST_CLOSED], start), 0
+
+
+def note_displaced(tally: Tally, second: int) -> None:
+    """Events that arrived from `second` on are about to count in the open windows, since the clock has passed them."""
+    np.maximum(tally.displaced, tally.window_starts[0] - second, out=tally.displaced)
 
 
 @inlined

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from monitor.compiled import Array
+from monitor.judge import IN_FLIGHT
 from monitor.keys import shard_of
 from monitor.quantities import NEVER, SECOND
 from streams.broker import Fetched, Partition
@@ -88,6 +89,9 @@ class Cursor:
         self._emptied_at = now if self.next_fetch >= fetched.end else None
         if self.next_fetch > before or (self.is_at_end and not fetched.has_open_transaction) or not self.moved_at:
             self.moved_at = now
+        if self._emptied_at and fetched.has_open_transaction:
+            # It holds back all that follows, whoever wrote that.
+            self._emptied_at = min(now, self.moved_at + IN_FLIGHT)
 
     def past_first_batch(self, fetched: Fetched) -> int:
         """Where the second begins, since a corrupt batch's word on its own end is worthless. Failing that, one on."""

@@ -1,6 +1,7 @@
 """The readers' positions, kept in Redis beside the statistics so that both are lost or restored together."""
 
 import msgspec
+from msgspec.structs import replace
 
 from streams.frames import Position
 from streams.installation import Installation
@@ -36,4 +37,6 @@ class Positions:
     async def rewind(self, wanted: dict[str, Position]) -> None:
         stored = await self.load(list(wanted))
         pairs = zip(wanted.items(), stored, strict=True)
-        await self.advance([(name, old, new) for (name, new), old in pairs if old and old.offset > new.offset])
+        # If the topic has been made anew since, other shards may have its records under the newer numbers.
+        moves = [(name, old, replace(new, base=old.base)) for (name, new), old in pairs if old]
+        await self.advance([(name, old, new) for name, old, new in moves if old.offset > new.offset])

@@ -21,7 +21,7 @@ from monitor.compiled import Array
 from monitor.layout import Layout
 from monitor.quantities import ALWAYS, SECOND, micros
 from monitor.rows import ROW, EventCounts
-from monitor.segments import Labels, Segments
+from monitor.segments import Segments
 from streams.broker import EARLIEST, LATEST, REQUEST_TIMEOUT, Broker, Fetched, Partition, open_broker, open_producer
 from streams.cursors import Cursor, Slice, take_in_time_order
 from streams.dead_letters import DeadLetters
@@ -78,7 +78,7 @@ class Reader:
                     metadata_due = time.monotonic() + METADATA_INTERVAL
                 self._follow_plan()
                 if self._is_alone and time.monotonic() >= wake_up_due:
-                    await self._produce(producer, [self._header([], {})] * self._site.shards)
+                    await self._produce(producer, [Frame(FORMAT, self._site.id, {}, [], {})] * self._site.shards)
                     wake_up_due = time.monotonic() + (WAKE_UP_INTERVAL if self._host.runs_all else HEARTBEAT_INTERVAL)
                 if self._is_alone and not self._host.runs_all:
                     await asyncio.sleep(PAUSE)
@@ -191,7 +191,7 @@ class Reader:
             return None
         if not cursor.is_at_end and now - cursor.moved_at > STALL_PATIENCE:
             return "the broker has records and gives none"
-        if now - cursor.moved_at > max(micros(self._layout.plan.lateness), 60 * SECOND):
+        if now - cursor.moved_at > micros(self._layout.plan.stale_after):
             return "an open transaction holds its records back"
         return None
 
@@ -201,7 +201,8 @@ class Reader:
         # The shards' clocks follow these times.
         spans = [Span(cursor.name, cursor.sent, cursor.position, min(cursor.as_of, limit)) for cursor in cursors]
         labels = self._selection.segments.labels() if slices else {}
-        frames = make_frames(self._header(spans, labels), self._site.shards, *_columns(cursors, slices))
+        header = Frame(FORMAT, self._site.id, self._partitions, spans, labels)
+        frames = make_frames(header, self._site.shards, *_columns(cursors, slices))
         await (self._host.fold_own(frames) if self._is_alone else self._produce(producer, frames))
 
         refused = await self._positions.advance([(each.name, each.stored, each.position) for each in cursors])
@@ -209,9 +210,6 @@ class Reader:
             cursor.stored, cursor.sent = cursor.position, cursor.position.offset
             if cursor.name in refused:  # a shard asked for a rewind, or another reader has been here
                 del self._cursors[cursor.partition]
-
-    def _header(self, spans: list[Span], labels: Labels) -> Frame:
-        return Frame(FORMAT, self._site.id, self._partitions, spans, labels)
 
     async def _produce(self, producer: Any, frames: Iterable[Frame]) -> None:
         async with asyncio.timeout(REQUEST_TIMEOUT):

@@ -37,6 +37,7 @@ class _Sparse(msgspec.Struct, array_like=True):
 class _Details(msgspec.Struct):
     clock: int
     window_starts: list[float]
+    displaced: list[float]
     units: _Sparse
     bins: _Sparse
     values: _Sparse
@@ -86,13 +87,22 @@ def pack_details(tables: Tables, tally: Tally) -> bytes:
     counts = map(_Sparse.of, (tally.units, tally.bins, tally.values.reshape(-1)))
     rows_per_cell = np.diff(tables.cells["first_window_row"], append=len(tally.windows))
     windows = _Sparse.of(tally.windows, np.flatnonzero(np.repeat(tally.units, rows_per_cell)))
-    return msgspec.msgpack.encode(_Details(int(tally.clock[0]), tally.window_starts[0].tolist(), *counts, windows))  # type: ignore[call-arg]
+    times = (int(tally.clock[0]), tally.window_starts[0].tolist(), tally.displaced.tolist())
+    return msgspec.msgpack.encode(_Details(*times, *counts, windows))  # type: ignore[call-arg]
 
 
 def merge_details(into: Tally, packed: list[bytes]) -> None:
     """A shard that is still in an earlier window counts as idle in the current one, which favours neither arm."""
     parts = list(map(_decode_details, packed))
-    for array in (into.detail_units, into.bins, into.values, into.windows, into.clock, into.window_starts):
+    for array in (
+        into.detail_units,
+        into.bins,
+        into.values,
+        into.windows,
+        into.clock,
+        into.window_starts,
+        into.displaced,
+    ):
         array.fill(0)
     set_clock(into, max((part.clock for part in parts), default=0))
     into.windows_at[:] = into.clock[0]
@@ -101,4 +111,6 @@ def merge_details(into: Tally, packed: list[bytes]) -> None:
         part.bins.add_to(into.bins)
         part.values.add_to(into.values.reshape(-1))
         rows, sums = part.windows.like(into.windows)
-        into.windows[rows] += sums * (part.window_starts == into.window_starts[0])
+        is_current = part.window_starts == into.window_starts[0]
+        into.windows[rows] += sums * is_current
+        np.maximum(into.displaced, part.displaced * is_current, out=into.displaced)

@@ -5,9 +5,10 @@ import numpy as np
 
 from monitor.clock import StreamClock
 from monitor.fold import Fold
-from monitor.quantities import NEVER, micros
+from monitor.quantities import NEVER, SECOND, micros
 from monitor.rows import ROW, EventCounts
 from monitor.snapshot import Snapshot
+from monitor.windows import note_displaced
 from streams.frames import ARRIVAL, OFFSET, SOURCE_INDEX, Frame, Position, source_name
 
 
@@ -46,6 +47,7 @@ class Shard:
         """Fold the rows not had before. Returns where to rewind each source that would leave a hole."""
         holes = {}
         first_unseen = np.empty(len(frame.spans), OFFSET)
+        read_until = np.array([self.sources.as_of.get(span.source, 0) for span in frame.spans])
         for index, span in enumerate(frame.spans):
             known = self.sources.positions.get(span.source, Position())
             first_unseen[index] = known.offset
@@ -54,13 +56,17 @@ class Shard:
             elif span.end.offset >= known.offset:
                 self.sources.positions[span.source] = span.end
                 self.sources.as_of[span.source] = max(span.as_of, self.sources.as_of.get(span.source, 0))
-        self.sources.partitions = frame.partitions
+        self.sources.partitions = frame.partitions or self.sources.partitions
 
         if frame.rows:
             rows, arrivals = np.frombuffer(frame.rows, ROW), np.frombuffer(frame.arrivals, ARRIVAL)
-            unseen = np.frombuffer(frame.offsets, OFFSET) >= first_unseen[np.frombuffer(frame.sources, SOURCE_INDEX)]
+            sources = np.frombuffer(frame.sources, SOURCE_INDEX)
+            unseen = np.frombuffer(frame.offsets, OFFSET) >= first_unseen[sources]
             if not unseen.all():
-                rows, arrivals = rows.compress(unseen), arrivals.compress(unseen)
+                rows, arrivals, sources = rows.compress(unseen), arrivals.compress(unseen), sources.compress(unseen)
+            if len(rows) and read_until.min() < self.fold.tally.window_starts.max() * SECOND:
+                # A producer's slow clock makes arrivals early, but cannot turn its source's progress back.
+                note_displaced(self.fold.tally, np.maximum(arrivals, read_until[sources] // SECOND).min())
             arrived = max(self.sources.as_of.get(span.source, span.as_of) for span in frame.spans)
             if frame.labels:
                 exposures = np.isin(rows["subject"], self.fold.layout.exposure_subjects)

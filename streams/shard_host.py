@@ -18,6 +18,7 @@ from monitor.retiming import retime
 from streams.broker import open_broker
 from streams.checkpoints import Checkpointer, carried_over
 from streams.frames import FORMAT, Frame, decode_frame
+from streams.freshness import MAX_SKEW
 from streams.inquiry import Inquiry, Question, answer
 from streams.installation import Installation
 from streams.positions import Positions
@@ -43,7 +44,7 @@ class RunningShard:
     def __init__(self, store: ShardStore, checkpointer: Checkpointer, shard: Shard, published_events: int) -> None:
         self.store, self.checkpointer, self.shard = store, checkpointer, shard
         self.next_frame: int | None = None
-        self.has_news = False
+        self.has_news = self.is_half_folded = self._was_skewed = False
         self.checkpoint_due = 0.0
         self.read_until = 0  # as last published
         self._published_events, self._claimed_at = published_events, wall_clock()
@@ -68,12 +69,15 @@ class RunningShard:
 
     @property
     def is_due(self) -> bool:
-        return self.has_news and (self._sums_at != self.shard.changes or time.monotonic() >= self._progress_due)
+        is_urgent = self._sums_at != self.shard.changes or time.monotonic() >= self._progress_due
+        return self.has_news and is_urgent and not self.is_half_folded
 
     async def checkpoint(self, changing: asyncio.Lock) -> None:
         """Frames are folded while the chunks are stored. After a failure, the next checkpoint is a whole one."""
         with ExitStack() as stack:
             async with changing:
+                if self.is_half_folded:
+                    return
                 checkpointer = self.checkpointer
                 manifest, chunks = stack.enter_context(checkpointer.take(self.shard, self.next_frame or 0))
             while some := list(islice(chunks, CHUNKS_PER_REQUEST)):
@@ -88,6 +92,9 @@ class RunningShard:
             return  # still recovering: statistics go back only if Kafka has dropped what they covered
         self.has_news, self.read_until = False, progress.newest
         self._progress_due = time.monotonic() + PROGRESS_INTERVAL
+        if self._was_skewed > (is_skewed := progress.newest - progress.oldest > MAX_SKEW):
+            self._details_due = 0.0  # or windows that lack a partition would pass for comparable
+        self._was_skewed = is_skewed
         version = f"{self.store.owner}.{shard.changes}"
         fields: dict[str, bytes | str | int] = {
             "layout": shard.fold.layout.structure,
@@ -290,9 +297,10 @@ class ShardHost:
         try:
             holes = running.shard.apply(frame)
         except BaseException:
-            self._running.pop(number, None)  # half of a frame must reach no checkpoint
+            running.is_half_folded = True
+            self._running.pop(number, None)
             raise
-        running.has_news |= bool(frame.spans)
+        running.has_news |= bool(frame.partitions)
         if holes:
             log.info("shard %d lacks earlier frames, so %s will be read again", number, ", ".join(holes))
             await self._positions.rewind(holes)

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from datetime import UTC, datetime
 
+import numpy as np
+
 from monitor.evidence import Freshness
 from monitor.history import History, in_time_order
 from monitor.layout import Layout
@@ -15,6 +17,7 @@ from monitor.rows import EventCounts
 from monitor.standing import Standing
 from monitor.status import build_status
 from streams.events import decode_json
+from streams.frames import ARRIVAL, FORMAT, SOURCE_INDEX, Frame, Position, Span, make_frames
 from streams.selection import Selection
 
 T0 = 1_790_000_000  # 2026-09-21
@@ -84,6 +87,18 @@ def selected(fold, events):
     decoded = decode_json([json.dumps(each).encode() for each in events], selection.event_type)
     assert not decoded.rejects
     return selection.select(decoded).rows
+
+
+def frames_of(rows, now, offset=0, source=0, sources=1, labels=None, arrivals=None):
+    """For a single shard, from one partition of the topic `t`, read up to the second `now`."""
+    span = Span(f"t/{source}", offset, Position(offset + len(rows)), int(now * SECOND))
+    indices, arrivals = np.zeros(len(rows), SOURCE_INDEX), np.full(len(rows), now if arrivals is None else arrivals)
+    columns = (rows, indices, offset + np.arange(len(rows)), arrivals.astype(ARRIVAL))
+    return make_frames(Frame(FORMAT, "", {"t": sources}, [span], labels or {}), 1, indices, *columns)
+
+
+def next_offset(shard, source=0):
+    return shard.sources.positions.get(f"t/{source}", Position()).offset
 
 
 def reported(layout, tally, now=0):

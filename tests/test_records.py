@@ -12,8 +12,9 @@ from monitor.fold import Fold
 from monitor.keys import key_of
 from monitor.layout import Layout
 from monitor.plan_file import parse_plan
+from monitor.quantities import SECOND
 from streams.broker import Fetched
-from streams.cursors import Cursor
+from streams.cursors import Cursor, take_in_time_order
 from streams.records import unpack
 from streams.selection import Selection
 from tests.helpers import T0, event, plan
@@ -71,3 +72,16 @@ def test_a_large_batch_is_cut_into_slices_that_each_end_where_the_next_begins():
     assert [each.end for each in slices] == [*(each.offsets[0] for each in slices[1:]), 6000]
     units = [unit for each in slices for unit in each.rows["unit"].tolist()]
     assert units == [key_of(str(n)) for n in range(6000) if n % 7]
+
+
+def test_an_open_transaction_soon_stops_its_partitions_progress():
+    layout = Layout(parse_plan(plan()))
+    cursor = Cursor(("topic", 0), None, Selection(layout, Fold(layout).segments), shards=2)
+
+    def read_until(second, is_open):
+        cursor.accept(Fetched(None, 0, is_open), second * SECOND)
+        take_in_time_order([cursor], shards=2)
+        return cursor.as_of // SECOND
+
+    fetches = [(100, False), (101, True), (130, True), (700, True), (701, False)]
+    assert [read_until(*each) for each in fetches] == [100, 101, 103, 103, 701]

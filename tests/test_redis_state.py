@@ -253,6 +253,11 @@ async def test_a_rewind_only_goes_back_and_even_an_idle_reader_notices_it(site):
     assert await positions.advance([(name, position(50), position(50)) for name in ("t/0", "t/1")]) == {"t/0"}
     assert await positions.load(["t/0", "t/1", "t/2"]) == [position(10), position(50), None]
 
+    # The topic has been made anew since the shard's checkpoint.
+    await positions.advance([("t/1", position(50), Position(70, base=50))])
+    await positions.rewind({"t/1": Position(40)})
+    assert await positions.load(["t/1"]) == [Position(40, base=50)]
+
 
 async def test_workers_join_one_installation_and_notice_when_it_is_gone(deployment):
     async with Redis.from_url(deployment.redis_url) as redis:

@@ -19,10 +19,10 @@ from monitor.retiming import retime
 from monitor.tally import empty_tally
 from monitor.windows import clear_all_closed
 from streams.checkpoints import Checkpointer
-from streams.frames import ARRIVAL, FORMAT, SOURCE_INDEX, Frame, Position, Span, decode_frame, make_frames
+from streams.frames import decode_frame
 from streams.reports import merge_details, merge_sums, pack_details, pack_sums
 from streams.shard import Shard, Sources
-from tests.helpers import ARMS, EVEN, T0, at, crowd, exposure, plan, reported, selected
+from tests.helpers import ARMS, EVEN, T0, at, crowd, exposure, frames_of, next_offset, plan, reported, selected
 from tests.recount import assert_levels, enrolled
 from tests.shop import KINDS, bot, shop_plan, shoppers
 
@@ -47,13 +47,8 @@ class Stored:
     def add(self, events):
         for start in range(0, len(events), 200):
             batch = events[start : start + 200]
-            arrived = int(max(each["ts"] for each in batch) * SECOND)
-            rows, offset = selected(self.fold, batch), self.shard.sources.positions.get("t/0", Position()).offset
-            span = Span("t/0", offset, Position(offset + len(rows)), arrived)
-            header = Frame(FORMAT, "", {"t": 1}, [span], self.fold.segments.labels())
-            numbers = np.zeros(len(rows), SOURCE_INDEX), offset + np.arange(len(rows))
-            arrivals = np.full(len(rows), arrived // SECOND, ARRIVAL)
-            self.shard.apply(*make_frames(header, 1, numbers[0], rows, *numbers, arrivals))
+            rows, now = selected(self.fold, batch), max(each["ts"] for each in batch)
+            self.shard.apply(*frames_of(rows, now, next_offset(self.shard), labels=self.fold.segments.labels()))
         return self
 
     def save(self, meanwhile=lambda: None):
