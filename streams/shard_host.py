@@ -37,6 +37,7 @@ LONGEST_DETAIL_INTERVAL = 3.0
 POLL_INTERVAL, LONE_POLL_INTERVAL = 0.05, 0.25
 INQUIRY_INTERVAL = 0.5
 PLAN_INTERVAL = 0.2
+SUMS_BYTES_PER_SECOND = 20_000_000
 DETAIL_BYTES_PER_SECOND = 250_000  # a small plan's details go with every publication
 
 
@@ -46,7 +47,7 @@ class RunningShard:
         self.next_frame: int | None = None
         self.has_news = self.is_half_folded = self._was_skewed = False
         self.checkpoint_due = 0.0
-        self.read_until = 0  # as last published
+        self.read_until = self.sums_bytes = 0  # as last published
         self._published_events, self._claimed_at = published_events, wall_clock()
         self._sums_at = self._details_at = -1  # the shard's `changes` when each was last published
         self._details_due = self._progress_due = 0.0
@@ -102,8 +103,8 @@ class RunningShard:
             "events": progress.events.read,
         }
         if self._sums_at != shard.changes:
-            self._sums_at = shard.changes
-            fields |= {"sums": pack_sums(shard.fold.tally), "sums_version": version}
+            self._sums_at, self.sums_bytes = shard.changes, len(sums := pack_sums(shard.fold.tally))
+            fields |= {"sums": sums, "sums_version": version}
         if self._details_at != shard.changes and time.monotonic() >= self._details_due:
             details = pack_details(shard.fold.layout.tables, shard.fold.tally)
             pause = min(len(details) / DETAIL_BYTES_PER_SECOND, LONGEST_DETAIL_INTERVAL)
@@ -188,9 +189,11 @@ class ShardHost:
             await asyncio.sleep(self._publishing_pause())
 
     def _publishing_pause(self) -> float:
-        """What is late already gains more from catching up than from being published often."""
-        read_until = min((each.read_until for each in self._running.values()), default=NEVER)
-        return min(max(PUBLISH_INTERVAL, (wall_clock() - read_until) / SECOND / 4 - PUBLISH_INTERVAL), LONGEST_PAUSE)
+        """Longer for thousands of experiments, and for what is late already and gains more from catching up."""
+        shards = self._running.values()
+        lag = (wall_clock() - min((each.read_until for each in shards), default=NEVER)) / SECOND
+        sending = sum(each.sums_bytes for each in shards) / SUMS_BYTES_PER_SECOND
+        return min(max(PUBLISH_INTERVAL, sending, lag / 4 - PUBLISH_INTERVAL), LONGEST_PAUSE)
 
     async def hand_over(self) -> None:
         """Leave Redis all that has been folded."""
