@@ -8,17 +8,18 @@ from typing import cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from monitor.compiled import CACHE_LINE, Array
+from monitor.compiled import Array
 
 _HUGE_PAGE = 2 << 20
 
 
 def aligned_zeros(shape: tuple[int, ...], kind: DTypeLike) -> Array:
-    """Zeros that start on a cache line."""
-    size = math.prod(shape) * np.dtype(kind).itemsize
-    memory = np.zeros(size + CACHE_LINE, np.uint8)
-    start = -memory.ctypes.data % CACHE_LINE
-    return memory[start : start + size].view(kind).reshape(shape)
+    """On pages of their own, which go back to the system with the array."""
+    memory = mmap.mmap(-1, max(1, math.prod(shape) * np.dtype(kind).itemsize), mmap.MAP_PRIVATE)
+    if len(memory) > _HUGE_PAGE:
+        with suppress(AttributeError, OSError):  # only Linux has them, and not every build
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.ndarray(shape, kind, memory)
 
 
 def next_capacity(needed: int, bytes_each: int) -> int:
@@ -26,15 +27,6 @@ def next_capacity(needed: int, bytes_each: int) -> int:
     return max(2 * needed, min(64 * needed, (1 << 30) // bytes_each))
 
 
-def reserved(length: int, kind: DTypeLike) -> Array:
-    """Zeros whose pages `release` can give back."""
-    memory = mmap.mmap(-1, length * np.dtype(kind).itemsize, mmap.MAP_PRIVATE)
-    if len(memory) > _HUGE_PAGE:
-        with suppress(AttributeError, OSError):  # only Linux has them, and not every build
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.ndarray(length, kind, memory)
-
-
 def release(array: Array, first: int, count: int) -> None:
-    """The rows must make up whole pages. What they held is lost."""
+    """Rows of `aligned_zeros` that make up whole pages. What they held is lost."""
     cast(mmap.mmap, array.base).madvise(mmap.MADV_DONTNEED, first * array.itemsize, count * array.itemsize)

@@ -11,7 +11,7 @@ import numpy as np
 from monitor.bundle import Bundle
 from monitor.compiled import Array, Record, inlined, kernel, record_type
 from monitor.keys import table_size
-from monitor.memory import release, reserved
+from monitor.memory import aligned_zeros, release
 from monitor.rows import IS_COPY, ROW
 
 EXTENT = record_type("oldest next has_ids")
@@ -35,7 +35,8 @@ def empty_recent() -> Recent:
 
 
 def _empty_ring(size: int) -> dict[str, Array]:
-    return {"rows": reserved(size, ROW), "previous": reserved(size, np.int64), "previous_id": reserved(size, np.int64)}
+    kinds = {"rows": ROW, "previous": np.dtype(np.int64), "previous_id": np.dtype(np.int64)}
+    return {name: aligned_zeros((size,), kind) for name, kind in kinds.items()}
 
 
 @inlined

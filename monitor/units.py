@@ -65,7 +65,7 @@ def empty_units(width: int, tracks_per_unit: int) -> Units:
 
 
 def _empty_table(size: int) -> dict[str, Array]:
-    return {"table": np.zeros(size, UNIT), "changed": np.zeros(size, bool), "unsaved": np.zeros(size, bool)}
+    return {"table": aligned_zeros((size,), UNIT), "changed": np.zeros(size, bool), "unsaved": np.zeros(size, bool)}
 
 
 def _empty_tracks(count: int) -> dict[str, Array]:

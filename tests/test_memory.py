@@ -3,12 +3,13 @@
 import numpy as np
 import psutil
 
+from devtools.deployment import eventually
 from monitor import recent
 from monitor.fold import Fold
 from monitor.layout import Layout
 from monitor.plan_file import parse_plan
 from monitor.quantities import SECOND
-from tests.helpers import T0, event, exposure, plan, rows_of
+from tests.helpers import ARMS, EVEN, T0, event, exposure, messages, plan, rows_of, visitors
 from tests.test_snapshot import Stored
 
 MEGABYTE = 1 << 20
@@ -54,3 +55,50 @@ async def test_idle_units_leave_the_shard_and_its_checkpoint_though_no_others_co
     assert stored.fold.state.units.usage["units"][0] == 1
     assert sum(map(len, stored.chunks.values())) < crowded / 1000
     assert (await stored.restart(text)).experiment()["metrics"]["errors"]["control"]["mean"] == 1
+
+
+def test_experiments_that_come_and_go_and_invented_variants_leave_nothing_behind(deployment):
+    topic, lasting, read = deployment.add_topic("events", 2), plan() + "lateness: 1s\nhistory: 0s\n", 0
+    deployment.environment["RAMPGUARD_CHECKPOINT_SECONDS"] = "1"
+    worker = deployment.serve(lasting)
+    process, prefix = psutil.Process(worker.process.pid), f"{{{deployment.name}}}:"
+
+    def run(text, events):
+        nonlocal read
+        (deployment.folder / "plan.yaml").write_text(text)
+        worker.post("/api/v1/reload")
+        worker.status_after(read)
+        deployment.produce(messages(events, topic, topic))
+        return worker.status_after(read := read + len(events))
+
+    def wave(number):
+        names = [f"w{number}-{n}" for n in range(250)]
+        added = "".join(f"  {name}: {{guardrails: {{revenue: {{}}}}, ramp: [{EVEN}]}}\n" for name in names)
+        events = [exposure(f"{number}-{n}", ARMS[n % 2], T0, name) for name in names for n in range(200)]
+        events += [exposure("stray", f"invented-{number}-{n}", T0) for n in range(2500)]
+        status = run(lasting.replace("experiments:\n", f"experiments:\n{added}"), events)
+        assert status["experiments"][names[-1]]["units"] == dict.fromkeys(ARMS, 100)
+        eventually(lambda: stored_bytes() > 200_000)
+        run(lasting, [])
+        eventually(lambda: stored_bytes() < 50_000)
+
+    def stored_bytes():
+        return sum(deployment.redis.memory_usage(key, 0) or 0 for key in deployment.redis.keys(f"{prefix}shard:*"))
+
+    def series():
+        return {line.rpartition(" ")[0] for line in worker.get("/metrics").splitlines() if "hold_open" not in line}
+
+    def keys():
+        return set(deployment.redis.keys(f"{prefix}*")) - {f"{prefix}inquiry".encode()}
+
+    worker.status_after(0)
+    run(lasting, visitors(400, dict.fromkeys(ARMS, 0), seed=1))
+    eventually(lambda: len(deployment.redis.keys(f"{prefix}shard:*:chunks")) == 4)
+    before = series(), keys()
+    resident = []
+    for number in range(4):
+        wave(number)
+        resident.append(process.memory_info().rss)
+    assert worker.status()["experiments"]["e"]["unknown_variant_exposures"] == 10_000
+    assert (series(), keys()) == before
+    assert resident[3] - resident[1] < 25 * MEGABYTE  # the allocator keeps what the first took, for the next

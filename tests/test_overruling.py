@@ -15,7 +15,7 @@ from monitor.layout import Layout
 from monitor.plan_file import parse_plan
 from monitor.quantities import SECOND
 from streams.checkpoints import carried_over
-from streams.shard_host import RunningShard
+from streams.running_shard import RunningShard
 from tests.helpers import ARMS, METRICS, T0, at, plan, visitors
 from tests.recount import assert_matches, unit_totals
 from tests.rehearsal import Rehearsal, ramp_plan

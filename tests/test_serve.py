@@ -9,7 +9,7 @@ from confluent_kafka import Consumer, TopicPartition
 from prometheus_client.parser import text_string_to_metric_families
 
 from devtools.deployment import eventually
-from streams.shard_host import LONGEST_DETAIL_INTERVAL
+from streams.running_shard import LONGEST_DETAIL_INTERVAL
 from tests.helpers import (
     ARMS,
     EVEN,
