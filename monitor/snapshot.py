@@ -58,7 +58,7 @@ class Counters(msgspec.Struct, frozen=True):
     traffic: tuple[int, int]
     feeds: dict[str, tuple[int, ...]]  # by selector
     began: dict[int, list[tuple[int, int]]]  # by stage and slot, where an edit added totals or windows
-    displaced: list[float] | float = 0.0
+    displaced: list[float]  # by window
 
     def has_meaning_of(self, other: "Counters") -> bool:
         return (self.stages, self.tracks, self.labels) == (other.stages, other.tracks, other.labels)

@@ -1,8 +1,4 @@
-"""Checkpoints: what comes back from one, under the same plan, an edited one, or a later version of the code."""
-
-from collections import Counter
-from pathlib import Path
-from zipfile import ZipFile
+"""Checkpoints: what comes back from one, under the same plan or an edited one."""
 
 import msgspec
 import numpy as np
@@ -19,7 +15,6 @@ from monitor.retiming import retime
 from monitor.tally import empty_tally
 from monitor.windows import clear_all_closed
 from streams.checkpoints import Checkpointer
-from streams.frames import decode_frame
 from streams.reports import merge_details, merge_sums, pack_details, pack_sums
 from streams.shard import Shard, Sources
 from tests.helpers import ARMS, EVEN, T0, at, crowd, exposure, frames_of, next_offset, plan, reported, selected
@@ -203,23 +198,6 @@ async def test_units_move_to_a_stage_added_since_and_its_quantiles_start_empty()
     # Values are kept by arm and not by unit, so they cannot move.
     expected = KINDS | dict.fromkeys(["p50", "p95", "p99"], lambda _: None)
     assert_levels(stored.experiment(T0 + 900), expected, enrolled(events, "e", ARMS, start=T0 + 900))
-
-
-async def test_a_checkpoint_and_a_frame_of_format_1_still_hold_all_their_events():
-    """The checkpoint is of the events of the first minute, and the frame carries the rest."""
-    events, stored = shoppers(120, seed=5), Stored(PLAN)
-    with ZipFile(Path(__file__).with_name("format-1.zip")) as archive:
-        stored.chunks = {name: archive.read(name) for name in archive.namelist()}
-    stored.manifest = stored.chunks["manifest.json"]
-    await stored.restart(PLAN)
-    assert_levels(stored.experiment(), KINDS, enrolled(between(-100, 60, events), "e", ARMS))
-
-    assert stored.shard.apply(decode_frame(stored.chunks["frame.msgpack"])) == {}
-    assert stored.shard.progress().events.read == len(events)
-    stored.add([each for each in events if "variant" not in each])  # as repeats, so their ids must have been kept
-    assert_levels(stored.experiment(), KINDS, enrolled(events, "e", ARMS))
-    browsers = {each.label: sum(each.units) for each in take_census(stored.fold, [0], T0)[0] if each.segment}
-    assert browsers == Counter(each["browser"] for each in events if "browser" in each)
 
 
 async def test_guardrails_that_an_edit_adds_do_not_mistake_their_empty_past_for_data():
