@@ -8,7 +8,7 @@ demo: $(READY)
 	@$(BIN)/rampguard demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-flags: $(READY)
 	$(BIN)/pytest tests/live/test_*.py $(ARGS)

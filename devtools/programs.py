@@ -7,7 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+from filelock import FileLock
+
 CACHE = Path(__file__).resolve().parent.parent / ".cache"
+_ONE_AT_A_TIME = FileLock(CACHE / "fetching.lock")  # tests run in two processes
 POM = Path(__file__).with_name("pom.xml")
 
 # command: (conda-forge package if there is one, Debian package)
@@ -24,6 +27,7 @@ PACKAGES = {
 UNLEASH_VERSION = "7.5.1"  # later ones need Node.js 22
 
 
+@_ONE_AT_A_TIME
 def program(command: str) -> str:
     conda_package, debian_package = PACKAGES[command]
     prefix = CACHE / command
@@ -45,6 +49,7 @@ def program(command: str) -> str:
     raise RuntimeError(f"{command} is missing. Install it (Debian: {debian_package}){otherwise * is_replaceable}.")
 
 
+@_ONE_AT_A_TIME
 def kafka_classpath() -> str:
     jars = CACHE / f"kafka-{hashlib.sha256(POM.read_bytes()).hexdigest()[:8]}"
     if not jars.exists():
